@@ -1,0 +1,49 @@
+//! The configured ways to brokers.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{
+    body::Bodies,
+    error::{Reason, Result, quote},
+    provider::Provider,
+};
+
+pub const DEFAULT_CONNECTION: &str = "default";
+
+pub struct Connection {
+    pub name: String,
+    pub provider: Arc<dyn Provider>,
+    /// Without a store, a message that does not fit the broker is refused.
+    pub bodies: Option<Arc<Bodies>>,
+    /// Triggers on it acknowledge and send in one local transaction.
+    pub transacted: bool,
+}
+
+/// All connections by name. Cheap to clone.
+#[derive(Clone)]
+pub struct Connections(Arc<BTreeMap<String, Arc<Connection>>>);
+
+impl Connections {
+    pub fn new(connections: impl IntoIterator<Item = Connection>) -> Self {
+        let named = connections.into_iter().map(|c| (c.name.clone(), Arc::new(c)));
+        Self(Arc::new(named.collect()))
+    }
+
+    /// The connection that a request's `connection` field names.
+    pub fn get(&self, name: &str) -> Result<&Arc<Connection>> {
+        let name = if name.is_empty() { DEFAULT_CONNECTION } else { name };
+        self.0.get(name).ok_or_else(|| {
+            let known: Vec<&str> = self.0.keys().map(String::as_str).collect();
+            let message = format!(
+                "there is no connection {}; the configuration has: {}",
+                quote(name),
+                known.join(", ")
+            );
+            Reason::NotFound.because(message).at("connection")
+        })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Connection>> {
+        self.0.values()
+    }
+}

@@ -1,0 +1,15 @@
+//! A gRPC sidecar for managed messaging: triggers, consumers and resumable streams.
+//!
+//! The binary is a thin shell over this library. To add a broker, implement
+//! [`provider::Provider`].
+
+pub mod body;
+pub mod budget;
+pub mod error;
+pub mod message;
+pub mod proto;
+pub mod provider;
+pub mod selector;
+pub mod state;
+#[cfg(test)]
+mod testing;

@@ -1,0 +1,91 @@
+//! Messages, destinations and names: pure types and logic.
+
+pub mod dead_letter;
+mod destination;
+mod id;
+mod manifest;
+mod name;
+mod prepare;
+pub mod time;
+
+use prost::Message as _;
+
+pub use self::{
+    destination::{Destination, DestinationKind},
+    id::{new_message_id, random_token},
+    manifest::Manifest,
+    name::check_name,
+    prepare::prepare,
+};
+use crate::proto::{Delivery, PropertyValue};
+pub use crate::proto::{Message, property_value::Kind as Value};
+
+/// Properties whose names start with this are the server's own.
+pub const RESERVED_PREFIX: &str = "triggerd_";
+/// A larger body is read as a stream.
+pub const MAX_INLINE_BODY: usize = 3 << 20;
+/// A larger body is sent as a stream.
+pub const MAX_SENT_BODY: usize = 16 << 20;
+/// A client's headers and properties together.
+pub const MAX_HEADER_BYTES: usize = 64 << 10;
+/// What a send leaves free for reserved properties, so that its dead letter fits the broker too.
+pub const RESERVED_BYTES: usize = 4 << 10;
+/// The messages in one send or receive.
+pub const MAX_BATCH: usize = 10_000;
+/// The [weight](Message::weight) that fills a response, a little under stock clients' 4 MiB.
+pub const MAX_FRAME_WEIGHT: usize = (4 << 20) - (64 << 10);
+pub const DEFAULT_PRIORITY: u32 = 4;
+
+/// Covers both a message's fixed size in memory and a delivery's own fields on the wire.
+const WEIGHT_OVERHEAD: usize = 512;
+const PROPERTY_OVERHEAD: usize = 64;
+
+impl Message {
+    /// What the message costs in memory, and at most in a response.
+    pub fn weight(&self) -> usize {
+        self.encoded_len() + WEIGHT_OVERHEAD + self.properties.len() * PROPERTY_OVERHEAD
+    }
+
+    pub fn property(&self, name: &str) -> Option<&Value> {
+        self.properties.get(name)?.kind.as_ref()
+    }
+
+    pub fn text_property(&self, name: &str) -> Option<&str> {
+        match self.property(name)? {
+            Value::StringValue(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn set_property(&mut self, name: &str, value: Value) {
+        let value = PropertyValue { kind: Some(value) };
+        self.properties.insert(name.to_owned(), value);
+    }
+
+    /// Whether the body is too large to go into a response.
+    pub fn needs_stream(&self) -> bool {
+        self.body.len() > MAX_INLINE_BODY || self.properties.contains_key(manifest::PROPERTY)
+    }
+
+    /// What a client sees of this message: no manifest, and no body if it needs a stream or
+    /// `omit_body` is set.
+    pub fn into_delivery(mut self, destination: &Destination, omit_body: bool) -> Delivery {
+        let body_omitted = omit_body || self.needs_stream();
+        let mut body_size = self.body.len() as u64;
+        if body_omitted {
+            if let Some(manifest) = Manifest::of(&self) {
+                body_size = manifest.size.unwrap_or(0);
+            }
+            self.properties.remove(manifest::PROPERTY);
+            self.body = Default::default();
+        }
+        Delivery {
+            ack_id: String::new(),
+            message: Some(self),
+            destination: destination.as_str().to_owned(),
+            delivery_count: 0,
+            body_size,
+            body_omitted,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+use std::time::Duration;
+
+use crate::{
+    message::{Destination, Message},
+    selector::Selector,
+};
+
+/// What a broker can do. A setting that needs more is refused when it is made.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The largest encoded message that it carries. A larger body goes to the body store.
+    pub max_message_bytes: usize,
+    /// It applies selectors, and leaves a queue's other messages for other subscriptions.
+    pub selectors: bool,
+    /// It delivers higher priorities first.
+    pub priorities: bool,
+    /// It holds a message back until its delivery time.
+    pub delays: bool,
+    /// It acknowledges and sends in one transaction.
+    pub transactions: bool,
+    /// It can read a held message again, so that the message need not stay in memory.
+    pub rereads: bool,
+    /// How long it lets a subscription hold a message without an extension, if not for ever.
+    pub lease: Option<Duration>,
+}
+
+/// What to subscribe to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SubscriptionSpec {
+    pub destination: Destination,
+    /// On a topic: the name under which the broker keeps messages between attachments.
+    pub durable: Option<String>,
+    /// Given only to a provider with [`Capabilities::selectors`].
+    pub selector: Option<Selector>,
+}
+
+/// The messages of a queue, or of a topic's durable subscription, that pass a selector.
+pub type Backlog = SubscriptionSpec;
+
+/// The most to return at once. The first message is returned whatever it weighs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Credit {
+    pub count: usize,
+    /// Stop once the messages' [weight](Message::weight) reaches this.
+    pub bytes: usize,
+}
+
+/// Names a message within the subscription that fetched it.
+pub type Tag = u64;
+
+#[derive(Debug)]
+pub struct Received {
+    pub tag: Tag,
+    pub message: Message,
+    /// 1 if it has never been delivered; 0 if the broker cannot tell.
+    pub delivery_count: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Settlement {
+    /// Remove the message for good.
+    Acknowledge,
+    /// Give back a message that was delivered. It keeps its place in the order.
+    Release,
+    /// Give back a message that was only prefetched. It keeps its place, and its delivery count
+    /// where the broker allows.
+    Return,
+}
+
+/// A destination's unacknowledged messages.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Depth {
+    pub destination: Destination,
+    /// For a topic, the sum over its durable subscriptions.
+    pub messages: u64,
+    /// A topic's durable subscriptions by name, each with its own count.
+    pub durable: Vec<(String, u64)>,
+}
+
+/// A page of a backlog.
+#[derive(Debug, Default)]
+pub struct Page {
+    pub messages: Vec<Browsed>,
+    /// Where the next page starts; `None` on the last.
+    pub next: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Browsed {
+    pub message: Message,
+    /// What its next delivery would carry.
+    pub delivery_count: u32,
+}
