@@ -13,3 +13,4 @@ pub mod selector;
 pub mod state;
 #[cfg(test)]
 mod testing;
+pub mod transport;
