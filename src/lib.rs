@@ -6,6 +6,7 @@
 pub mod body;
 pub mod budget;
 pub mod error;
+pub mod filter;
 pub mod message;
 pub mod proto;
 pub mod provider;

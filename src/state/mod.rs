@@ -2,11 +2,14 @@
 //!
 //! Times are milliseconds since 1970.
 
+mod local;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use self::local::Local;
 use crate::{
     body::BodyHolder,
     error::{Confirmation, Result},
