@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use async_trait::async_trait;
+
 use crate::{
-    body::Bodies,
+    body::{Bodies, BodyHolder},
     error::{Reason, Result, quote},
     provider::Provider,
 };
@@ -45,5 +47,28 @@ impl Connections {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Connection>> {
         self.0.values()
+    }
+}
+
+/// A broker as a keeper of manifests. One that cannot tell which it has keeps every body.
+pub fn holder_of(provider: Arc<dyn Provider>) -> Arc<dyn BodyHolder> {
+    Arc::new(BrokerHolder(provider))
+}
+
+struct BrokerHolder(Arc<dyn Provider>);
+
+#[async_trait]
+impl BodyHolder for BrokerHolder {
+    async fn needs_body(&self, body: &str) -> Result<bool> {
+        Ok(self.0.holds_body(body).await?.unwrap_or(true))
+    }
+
+    async fn proves_body(&self, body: &str) -> Result<bool> {
+        let held = self.0.holds_body(body).await? == Some(true);
+        if held {
+            // A failing broker may count a message that it never made durable.
+            self.0.health()?;
+        }
+        Ok(held)
     }
 }

@@ -5,9 +5,11 @@
 
 pub mod body;
 pub mod budget;
+pub mod connection;
 pub mod error;
 pub mod filter;
 pub mod message;
+pub mod producer;
 pub mod proto;
 pub mod provider;
 pub mod selector;

@@ -1,0 +1,131 @@
+//! The one path by which clients' messages reach a broker.
+
+mod fit;
+mod frames;
+mod outlet;
+mod upload;
+
+use futures_util::FutureExt;
+
+use self::fit::Fit;
+use crate::{
+    body::BodyHold,
+    budget::Budget,
+    connection::Connection,
+    error::{Confirmation, Error, Reason, Result},
+    message::{Destination, MAX_BATCH, Message, time},
+};
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Producer {
+    budget: Budget,
+}
+
+/// A batch that the provider has taken.
+pub struct Sending {
+    pub ids: Vec<String>,
+    /// Need not be polled, and may be dropped.
+    pub confirmation: Confirmation,
+}
+
+/// Messages that are ready for a provider. Keep the holds until it has confirmed them.
+pub struct Staged {
+    pub messages: Vec<Message>,
+    pub holds: Vec<BodyHold>,
+}
+
+/// What checking a batch found.
+struct Checked {
+    weight: usize,
+    /// The positions of the messages whose bodies must go to the store.
+    oversized: Vec<usize>,
+}
+
+impl Producer {
+    pub fn new(budget: Budget) -> Self {
+        Self { budget }
+    }
+
+    /// Checks a batch, waits for room in the budget, and hands the batch to the provider.
+    /// Cancel-safe: nothing is sent unless this returns.
+    pub async fn send(
+        &self,
+        connection: &Connection,
+        destination: &Destination,
+        mut messages: Vec<Message>,
+    ) -> Result<Sending> {
+        let count = messages.len();
+        let checked = check(connection, &mut messages)?;
+        let admission = self.budget.admit(checked.weight).await;
+        let holds = offload(connection, &mut messages, &checked.oversized).await?;
+        let ids = messages.iter().map(|message| message.id.clone()).collect();
+        let confirmation = connection.provider.send(destination, messages);
+        // A task, which ends with the provider's answer, since the caller may never poll for it.
+        let answer = tokio::spawn(async move {
+            let result = confirmation.await;
+            drop((admission, holds));
+            result
+        });
+        let confirmation = answer.map(move |answer| {
+            let stopped = |_| Err(Reason::OutcomeUnknown.because(STOPPED));
+            answer.unwrap_or_else(stopped).map_err(|error| error.for_all(count))
+        });
+        Ok(Sending { ids, confirmation: confirmation.boxed() })
+    }
+
+    /// Checks a batch and stores its large bodies, for a transaction to send. Cancel-safe.
+    pub async fn stage(
+        &self,
+        connection: &Connection,
+        mut messages: Vec<Message>,
+    ) -> Result<Staged> {
+        let checked = check(connection, &mut messages)?;
+        let holds = offload(connection, &mut messages, &checked.oversized).await?;
+        Ok(Staged { messages, holds })
+    }
+}
+
+const STOPPED: &str = "the server stopped before the broker answered; send again when it is back";
+
+fn check(connection: &Connection, messages: &mut [Message]) -> Result<Checked> {
+    let count = messages.len();
+    if count == 0 {
+        return Err(Error::invalid("messages", "give at least one message"));
+    }
+    if count > MAX_BATCH {
+        let text = format!("there are {count}; give at most {MAX_BATCH} in one batch");
+        return Err(Reason::LimitExceeded.because(text).at("messages").for_all(count));
+    }
+    let (fit, now) = (Fit::of(connection), time::timestamp(time::now_millis()));
+    let mut checked = Checked { weight: 0, oversized: Vec::new() };
+    for (index, message) in messages.iter_mut().enumerate() {
+        let place = |error: Error| error.at(format_args!("messages[{index}]")).for_all(count);
+        fit.prepare(message, now).map_err(place)?;
+        let weight = message.weight();
+        checked.weight += weight;
+        if fit.needs_store(message, weight).map_err(place)? {
+            checked.oversized.push(index);
+        }
+    }
+    Ok(checked)
+}
+
+async fn offload(
+    connection: &Connection,
+    messages: &mut [Message],
+    oversized: &[usize],
+) -> Result<Vec<BodyHold>> {
+    let (count, mut holds) = (messages.len(), Vec::new());
+    let Some(bodies) = &connection.bodies else {
+        return Ok(holds);
+    };
+    for &index in oversized {
+        let message = &mut messages[index];
+        let stored = bodies.put(std::mem::take(&mut message.body)).await;
+        let (manifest, hold) = stored.map_err(|error| error.for_all(count))?;
+        manifest.attach(message);
+        holds.push(hold);
+    }
+    Ok(holds)
+}
