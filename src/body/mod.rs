@@ -17,6 +17,8 @@ mod reader;
 mod record;
 mod session;
 mod store;
+#[cfg(test)]
+mod tests;
 mod upload;
 mod writer;
 
