@@ -5,6 +5,7 @@
 
 pub mod body;
 pub mod budget;
+pub mod cli;
 pub mod connection;
 pub mod error;
 pub mod filter;

@@ -1,0 +1,130 @@
+//! The connection to the server, and how long to keep trying when it breaks.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use tokio::time::{Instant, sleep};
+use tonic::transport::{Channel, Endpoint};
+
+use super::{
+    failure::{Context, Failure, Result},
+    terminal::note,
+};
+use crate::{
+    proto::{
+        consumer_service_client::ConsumerServiceClient,
+        producer_service_client::ProducerServiceClient,
+        trigger_service_client::TriggerServiceClient, worker_service_client::WorkerServiceClient,
+    },
+    transport::Address,
+};
+
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(1))
+    .with_jitter()
+    .without_max_times();
+
+/// Reconnects by itself on the call after a break.
+#[derive(Clone)]
+pub struct Client {
+    pub address: Address,
+    channel: Channel,
+}
+
+impl Client {
+    /// Fails at once if nothing listens at `address`.
+    pub async fn connect(address: &Address) -> Result<Self> {
+        let connected = endpoint(address)?.connect().await;
+        let channel = connected.context(format_args!("reach the server at {address}")).map_err(
+            |failure| format!("{failure}; start it with `triggerd serve`, or give --server"),
+        )?;
+        Ok(Self { address: address.clone(), channel })
+    }
+
+    /// Connects on the first call.
+    pub fn lazy(address: &Address) -> Result<Self> {
+        Ok(Self { address: address.clone(), channel: endpoint(address)?.connect_lazy() })
+    }
+
+    pub fn producer(&self) -> ProducerServiceClient<Channel> {
+        ProducerServiceClient::new(self.channel.clone())
+    }
+
+    pub fn consumers(&self) -> ConsumerServiceClient<Channel> {
+        ConsumerServiceClient::new(self.channel.clone())
+    }
+
+    pub fn triggers(&self) -> TriggerServiceClient<Channel> {
+        TriggerServiceClient::new(self.channel.clone())
+    }
+
+    pub fn worker(&self) -> WorkerServiceClient<Channel> {
+        WorkerServiceClient::new(self.channel.clone())
+    }
+
+    /// Retries for up to `limit` without progress.
+    pub fn retry(&self, limit: Duration) -> Retry {
+        Retry { address: self.address.clone(), limit, outage: None }
+    }
+}
+
+fn endpoint(address: &Address) -> Result<Endpoint> {
+    address.endpoint().context("use the address")
+}
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct RetryArgs {
+    /// How long to keep retrying a broken transfer that makes no progress; 0 never retries
+    #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = duration)]
+    pub retry_for: Duration,
+}
+
+/// Parses a duration such as `30s` or `1h 30m`, short enough to add to any clock.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+    match humantime::parse_duration(text.trim()) {
+        Ok(length) if length <= CENTURY => Ok(length),
+        Ok(_) => Err("give a duration below 100 years".into()),
+        Err(error) => Err(format!("{error}; write a duration such as 500ms, 30s or 5m")),
+    }
+}
+
+/// The one retry policy of the commands.
+pub struct Retry {
+    address: Address,
+    limit: Duration,
+    outage: Option<(Instant, ExponentialBackoff)>,
+}
+
+impl Retry {
+    pub const FOR_EVER: Duration = Duration::MAX;
+
+    /// Ends the outage: the next failure gets the whole limit again.
+    pub fn progressed(&mut self) {
+        self.outage = None;
+    }
+
+    /// Sleeps until the next try, or returns `failure` if trying again cannot help. Cancel-safe.
+    pub async fn after(&mut self, failure: Failure) -> Result<()> {
+        if failure.is_transient() { self.pause(failure).await } else { Err(failure) }
+    }
+
+    /// Sleeps until the next try, whatever the failure, unless the time is up. Cancel-safe.
+    pub async fn pause(&mut self, failure: Failure) -> Result<()> {
+        let (address, limit) = (&self.address, humantime::format_duration(self.limit));
+        let first = self.outage.is_none();
+        let (since, delays) = self.outage.get_or_insert_with(|| (Instant::now(), BACKOFF.build()));
+        let left = self.limit.saturating_sub(since.elapsed());
+        if left.is_zero() {
+            return Err(format!("{address}: {failure}; gave up after retrying for {limit}").into());
+        }
+        if first && self.limit == Self::FOR_EVER {
+            note(format_args!("{address}: {failure}; retrying"));
+        } else if first {
+            note(format_args!("{address}: {failure}; retrying for up to {limit}"));
+        }
+        sleep(delays.next().unwrap_or(left).min(left)).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,322 @@
+//! A trigger as people write it, in a file or in flags, and which of its fields they gave.
+//!
+//! The protos' descriptors drive the reading, so that a new field needs nothing here and an error
+//! arises while the parser still knows the line.
+
+use std::{cell::RefCell, collections::BTreeSet, fmt, io::Read};
+
+use prost_reflect::{
+    DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
+};
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+use crate::{
+    cli::{
+        client::duration,
+        document::descriptor,
+        failure::{Context, Result},
+    },
+    error::quote,
+    proto::Trigger,
+};
+
+const DURATION: &str = "google.protobuf.Duration";
+
+pub struct Draft {
+    message: DynamicMessage,
+    /// The paths of the fields that were given, even as zero or null.
+    given: BTreeSet<String>,
+}
+
+impl Draft {
+    pub fn empty() -> Result<Self> {
+        Ok(Self { message: DynamicMessage::new(descriptor("Trigger")?), given: BTreeSet::new() })
+    }
+
+    /// Reads YAML or JSON.
+    pub fn read(reader: impl Read) -> Result<Self> {
+        let given = RefCell::default();
+        let seed =
+            Fields { of: descriptor("Trigger")?, prefix: Some(String::new()), given: &given };
+        let options = serde_saphyr::options! { with_snippet: false };
+        let message = serde_saphyr::with_deserializer_from_reader_with_options(
+            reader,
+            options,
+            |deserializer| seed.deserialize(deserializer),
+        );
+        Ok(Self { message: message.map_err(|error| error.to_string())?, given: given.take() })
+    }
+
+    /// Sets the field at a path such as `retry.delay`; `None` puts it back to its default.
+    pub fn set(&mut self, path: &str, text: Option<&str>) -> Result<()> {
+        let (mut message, mut names) = (&mut self.message, Vec::new());
+        let mut keys = path.split('.').peekable();
+        while let Some(key) = keys.next() {
+            let field = field_named(&message.descriptor(), key)?;
+            names.push(field.name().to_owned());
+            match (keys.peek(), text) {
+                (None, None) => message.clear_field(&field),
+                (None, Some(text)) => message.set_field(&field, scalar(&field, text)?),
+                (Some(_), _) => {
+                    let inner = message.get_field_mut(&field).as_message_mut();
+                    message = inner
+                        .filter(|_| section(&field).is_some())
+                        .ok_or_else(|| format!("{key} can only be set as a whole"))?;
+                }
+            }
+        }
+        self.given.insert(names.join("."));
+        Ok(())
+    }
+
+    /// The trigger, and the paths of the settings that were given.
+    pub fn finish(mut self) -> Result<(Trigger, BTreeSet<String>)> {
+        self.given.retain(|path| path != "name" && path != "etag");
+        Ok((self.message.transcode_to().context("read the trigger")?, self.given))
+    }
+}
+
+/// Ignores case and separators, so that `max_retries`, `maxRetries` and `max-retries` are alike.
+fn folded(name: &str) -> String {
+    name.trim().replace(['_', '-', ' '], "").to_ascii_lowercase()
+}
+
+fn field_named(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor, String> {
+    message.fields().find(|field| folded(field.name()) == folded(key)).ok_or_else(|| {
+        let known: Vec<_> = message.fields().map(|field| field.name().to_owned()).collect();
+        format!("unknown key {} (a {} has {})", quote(key), message.name(), known.join(", "))
+    })
+}
+
+/// The message that a field's keys belong to, unless it is written as one value.
+fn section(field: &FieldDescriptor) -> Option<MessageDescriptor> {
+    field.kind().as_message().filter(|message| message.full_name() != DURATION).cloned()
+}
+
+fn scalar(field: &FieldDescriptor, text: &str) -> Result<Value, String> {
+    let (word, whole) = (text.trim(), |_| "give a whole number, 0 or more".to_owned());
+    let value = match field.kind() {
+        Kind::String => Ok(Value::String(text.to_owned())),
+        Kind::Bool => serde_saphyr::from_str(word)
+            .map(Value::Bool)
+            .map_err(|_| "give true or false".to_owned()),
+        Kind::Uint32 => word.parse().map(Value::U32).map_err(whole),
+        Kind::Uint64 => word.parse().map(Value::U64).map_err(whole),
+        Kind::Double => word.parse().map(Value::F64).map_err(|_| "give a number".to_owned()),
+        Kind::Enum(choices) => choice(&choices, word).map(Value::EnumNumber),
+        Kind::Message(kind) if kind.full_name() == DURATION => duration(word).map(|length| {
+            let mut message = DynamicMessage::new(kind);
+            message.set_field_by_name("seconds", Value::I64(length.as_secs() as i64));
+            message.set_field_by_name("nanos", Value::I32(length.subsec_nanos() as i32));
+            Value::Message(message)
+        }),
+        _ => Err("it takes keys of its own".to_owned()),
+    };
+    value.map_err(|fault| format!("{} cannot be {}: {fault}", field.name(), quote(text)))
+}
+
+/// The number of an enum's value, named in any case and with or without the enum's prefix.
+pub fn choice(choices: &EnumDescriptor, word: &str) -> Result<i32, String> {
+    let (word, prefix) = (folded(word), folded(choices.name()));
+    let word = word.strip_prefix(&prefix).unwrap_or(&word);
+    let found = choices.values().find(|value| folded(value.name()) == format!("{prefix}{word}"));
+    found.map(|value| value.number()).ok_or_else(|| {
+        let unspecified = choices.default_value();
+        let prefix = unspecified.name().trim_end_matches("UNSPECIFIED");
+        let short = |name: &str| name.trim_start_matches(prefix).to_ascii_lowercase();
+        let known: Vec<_> = choices.values().skip(1).map(|value| short(value.name())).collect();
+        format!("give one of {}", known.join(", "))
+    })
+}
+
+/// Reads the keys of one message.
+#[derive(Clone)]
+struct Fields<'a> {
+    of: MessageDescriptor,
+    /// What their paths start with. `None` inside a list, which is given as a whole.
+    prefix: Option<String>,
+    given: &'a RefCell<BTreeSet<String>>,
+}
+
+impl<'de> DeserializeSeed<'de> for Fields<'_> {
+    type Value = DynamicMessage;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        deserializer.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Fields<'_> {
+    type Value = DynamicMessage;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the keys of a {}", self.of.name())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let (mut message, mut seen) = (DynamicMessage::new(self.of.clone()), BTreeSet::new());
+        while let Some(field) = map.next_key_seed(Text(|key: &str| {
+            let field = field_named(&self.of, key)?;
+            let first = seen.insert(field.number());
+            if first { Ok(field) } else { Err(format!("{} is given twice", field.name())) }
+        }))? {
+            // What `get` prints includes it.
+            if field.name() == "status" {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let path = self.prefix.as_ref().map(|prefix| format!("{prefix}{}", field.name()));
+            let prefix = path.as_ref().filter(|_| !field.is_list()).map(|path| format!("{path}."));
+            let inner = section(&field).map(|of| Fields { of, prefix, given: self.given });
+            let given_before = self.given.borrow().len();
+            if let Some(value) = map.next_value_seed(Field { field: &field, inner })? {
+                message.set_field(&field, value);
+            }
+            if self.given.borrow().len() == given_before {
+                self.given.borrow_mut().extend(path);
+            }
+        }
+        Ok(message)
+    }
+}
+
+/// Reads one field's value, or null.
+struct Field<'a> {
+    field: &'a FieldDescriptor,
+    inner: Option<Fields<'a>>,
+}
+
+impl<'de> DeserializeSeed<'de> for Field<'_> {
+    type Value = Option<Value>;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        deserializer.deserialize_option(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Field<'_> {
+    type Value = Option<Value>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a value for {}", self.field.name())
+    }
+
+    fn visit_none<E>(self) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        match self.inner {
+            Some(_) if self.field.is_list() => deserializer.deserialize_seq(self),
+            Some(fields) => Ok(Some(Value::Message(fields.deserialize(deserializer)?))),
+            None => Text(|text: &str| scalar(self.field, text)).deserialize(deserializer).map(Some),
+        }
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(fields) = self.inner.clone()
+            && let Some(item) = list.next_element_seed(fields)?
+        {
+            items.push(Value::Message(item));
+        }
+        Ok(Some(Value::List(items)))
+    }
+}
+
+/// Reads a scalar as it was written, and converts it.
+struct Text<F>(F);
+
+impl<'de, T, F: FnOnce(&str) -> Result<T, String>> DeserializeSeed<'de> for Text<F> {
+    type Value = T;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<T, D::Error> {
+        deserializer.deserialize_string(self)
+    }
+}
+
+impl<T, F: FnOnce(&str) -> Result<T, String>> Visitor<'_> for Text<F> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a single value")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        self.0(text).map_err(E::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        cli::document,
+        proto::{JoinType, Retry, RoutingRule},
+    };
+
+    fn read(text: &str) -> Result<(Trigger, BTreeSet<String>)> {
+        Draft::read(text.as_bytes())?.finish()
+    }
+
+    #[test]
+    fn every_spelling_reads_the_same() {
+        let plain = read("name: 007\nmax_concurrency: 4\njoin: {type: and, timeout: 90s}").unwrap();
+        let join = plain.0.join.as_ref().unwrap();
+        assert_eq!((plain.0.name.as_str(), join.r#type()), ("007", JoinType::And));
+        assert_eq!(join.timeout.unwrap().seconds, 90);
+        for text in [
+            "\u{feff}name: '007'\r\nmaxConcurrency: 4\r\njoin:\r\n  type: AND\r\n  timeout: 1m 30s\r\n",
+            r#"{"name":"007","max_concurrency":"4","join":{"type":"JOIN_TYPE_AND","timeout":"1.5m"}}"#,
+        ] {
+            assert_eq!(read(text).unwrap(), plain, "{text}");
+        }
+    }
+
+    #[test]
+    fn the_given_paths_include_zeros_and_nulls() {
+        let text =
+            "name: a\nretry: {max_retries: 0}\njoin: null\nrules: [{service: s}]\nstatus: {}";
+        assert_eq!(Vec::from_iter(read(text).unwrap().1), ["join", "retry.max_retries", "rules"]);
+    }
+
+    #[test]
+    fn a_fault_is_named_with_its_line() {
+        for (text, fault) in [
+            ("name: a\nretry:\n  max_retrys: 3\n", "max_retrys"),
+            ("name: a\nretry:\n  delay: 30\n", "delay cannot be \"30\""),
+            ("name: a\njoin:\n  type: nand\n", "and, xor, or"),
+            ("name: a\nbatch_size: 1\nbatchSize: 2\n", "twice"),
+            ("name: a\n\nbatch_size: -1\n", "whole number"),
+        ] {
+            let error = read(text).unwrap_err().to_string();
+            assert!(error.contains(fault) && error.contains("line 3"), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn what_is_printed_reads_back(
+            filter in "(.|\n|\t| |null|~|: |#|\x1b){0,60}",
+            (seconds, nanos) in (0..1_000_000i64, 0..1_000_000_000),
+            jitter in 0.0..1.0,
+        ) {
+            let delay = Some(prost_types::Duration { seconds, nanos });
+            let trigger = Trigger {
+                package: filter.clone(),
+                rules: vec![RoutingRule { service: "s".into(), filter }],
+                retry: Some(Retry { delay, jitter, ..Retry::default() }),
+                ..Trigger::default()
+            };
+            let yaml = document::yaml("Trigger", &trigger).unwrap();
+            prop_assert!(!yaml.contains('\x1b'));
+            for text in [yaml, document::json_line("Trigger", &trigger).unwrap()] {
+                prop_assert_eq!(&read(&text).unwrap().0, &trigger, "{}", text);
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The flags and the file that `create` and `update` share.
+
+use std::{collections::BTreeSet, fs::File, io, path::PathBuf};
+
+use super::draft::Draft;
+use crate::{
+    cli::failure::{Context, Result},
+    proto::{RoutingRule, Source, Trigger},
+};
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// The trigger's name, unless the file gives it
+    #[arg(required_unless_present = "file")]
+    name: Option<String>,
+    /// The trigger in YAML or JSON; - is standard input. Flags override it
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// The connection that its sources are on
+    #[arg(long, value_name = "NAME")]
+    connection: Option<String>,
+    /// A destination to take messages from; repeat it for several
+    #[arg(long = "source", value_name = "DESTINATION")]
+    sources: Vec<String>,
+    /// A JMS selector for every source
+    #[arg(long)]
+    selector: Option<String>,
+    /// The service to run
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
+    /// A CEL expression that a message must satisfy to reach --service
+    #[arg(long, value_name = "EXPRESSION")]
+    filter: Option<String>,
+    /// A routing rule, tried before --service; repeat it for several, in order
+    #[arg(long = "rule", value_name = "SERVICE=FILTER", value_parser = pair)]
+    rules: Vec<(String, String)>,
+    /// How many invocations run at once; 1 keeps order
+    #[arg(long, value_name = "N")]
+    concurrency: Option<String>,
+    /// The most messages in an invocation
+    #[arg(long, value_name = "N")]
+    batch_size: Option<String>,
+    /// How long a batch waits to fill
+    #[arg(long, value_name = "DURATION")]
+    batch_wait: Option<String>,
+    /// How many more tries follow a transient error
+    #[arg(long, value_name = "N")]
+    max_retries: Option<String>,
+    /// The time before the first retry
+    #[arg(long, value_name = "DURATION")]
+    retry_delay: Option<String>,
+    /// How long a service may be silent before its result counts as unknown
+    #[arg(long, value_name = "DURATION")]
+    handler_timeout: Option<String>,
+    /// How the sources' messages combine: or, and, xor
+    #[arg(long, value_name = "TYPE")]
+    join: Option<String>,
+    /// The property that ties a join's parts together
+    #[arg(long, value_name = "PROPERTY")]
+    join_key: Option<String>,
+    /// The group that the trigger is listed under
+    #[arg(long, value_name = "NAME")]
+    package: Option<String>,
+    /// Any other setting, such as retry.multiplier=2 or duplicate_detection.enabled=true
+    #[arg(long, value_name = "PATH=VALUE", value_parser = pair)]
+    set: Vec<(String, String)>,
+    /// Put a setting back to its default, such as retry or batch_wait
+    #[arg(long, value_name = "PATH")]
+    clear: Vec<String>,
+    /// Check the trigger and change nothing
+    #[arg(long)]
+    pub validate_only: bool,
+}
+
+fn pair(flag: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = flag.split_once('=').ok_or("it has no =")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+/// A trigger, and the paths of the settings that were given for it.
+pub struct Change {
+    pub trigger: Trigger,
+    pub paths: BTreeSet<String>,
+}
+
+impl Settings {
+    /// All but the flags for sources and rules.
+    pub fn read(&self) -> Result<Change> {
+        let mut draft = match &self.file {
+            None => Draft::empty()?,
+            Some(path) if path == "-" => Draft::read(io::stdin())?,
+            Some(path) => {
+                let file = File::open(path).context(format_args!("read {}", path.display()))?;
+                Draft::read(file).map_err(|fault| format!("{}: {fault}", path.display()))?
+            }
+        };
+        for path in &self.clear {
+            draft.set(path, None)?;
+        }
+        let flags = [
+            ("connection", &self.connection),
+            ("max_concurrency", &self.concurrency),
+            ("batch_size", &self.batch_size),
+            ("batch_wait", &self.batch_wait),
+            ("retry.max_retries", &self.max_retries),
+            ("retry.delay", &self.retry_delay),
+            ("handler_timeout", &self.handler_timeout),
+            ("join.type", &self.join),
+            ("join.key", &self.join_key),
+            ("package", &self.package),
+        ];
+        let flags = flags.into_iter().filter_map(|(path, text)| Some((path, text.as_ref()?)));
+        for (path, text) in flags.chain(self.set.iter().map(|(path, text)| (&**path, text))) {
+            draft.set(path, Some(text))?;
+        }
+        let (mut trigger, paths) = draft.finish()?;
+        if let Some(name) = self.name.as_ref().filter(|name| **name != trigger.name) {
+            if !trigger.name.is_empty() {
+                trigger.etag.clear();
+            }
+            trigger.name.clone_from(name);
+        }
+        Ok(Change { trigger, paths })
+    }
+
+    /// Whether a flag edits the sources or the rules, which the API replaces as whole lists.
+    pub fn edits_lists(&self) -> bool {
+        self.edits_sources() || self.edits_rules()
+    }
+
+    fn edits_sources(&self) -> bool {
+        !self.sources.is_empty() || self.selector.is_some()
+    }
+
+    fn edits_rules(&self) -> bool {
+        !self.rules.is_empty() || self.service.is_some() || self.filter.is_some()
+    }
+
+    /// Applies those flags to the file's lists, or else to the lists of `base`.
+    pub fn edit_lists(&self, change: &mut Change, base: Trigger) -> Result<()> {
+        let Change { trigger, paths } = change;
+        if self.edits_sources() {
+            if paths.insert("sources".into()) {
+                trigger.sources = base.sources;
+            }
+            self.edit_sources(&mut trigger.sources);
+        }
+        if self.edits_rules() {
+            if paths.insert("rules".into()) {
+                trigger.rules = base.rules;
+            }
+            self.edit_rules(&mut trigger.rules)?;
+        }
+        Ok(())
+    }
+
+    fn edit_sources(&self, sources: &mut Vec<Source>) {
+        fn bare(destination: &str) -> &str {
+            destination.strip_prefix("queue://").unwrap_or(destination)
+        }
+        if !self.sources.is_empty() {
+            let kept_or_new = |destination: &String| {
+                let kept = sources.iter().find(|old| bare(&old.destination) == bare(destination));
+                Source { destination: destination.clone(), ..kept.cloned().unwrap_or_default() }
+            };
+            *sources = self.sources.iter().map(kept_or_new).collect();
+        }
+        if let Some(selector) = &self.selector {
+            sources.iter_mut().for_each(|source| source.selector.clone_from(selector));
+        }
+    }
+
+    fn edit_rules(&self, rules: &mut Vec<RoutingRule>) -> Result<()> {
+        let mut last = match rules.as_slice() {
+            [only] if self.rules.is_empty() => only.clone(),
+            [_, _, ..] if self.rules.is_empty() => {
+                return Err("the trigger has several rules; give them all with --rule".into());
+            }
+            _ => RoutingRule::default(),
+        };
+        last.service = self.service.clone().unwrap_or(last.service);
+        last.filter = self.filter.clone().unwrap_or(last.filter);
+        if last.service.is_empty() && self.filter.is_some() {
+            return Err("--filter needs a --service to send its messages to".into());
+        }
+        let listed = self.rules.iter().cloned();
+        *rules = listed.map(|(service, filter)| RoutingRule { service, filter }).collect();
+        rules.extend(Some(last).filter(|last| !last.service.is_empty()));
+        Ok(())
+    }
+}

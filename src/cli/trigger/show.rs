@@ -1,0 +1,158 @@
+//! What the trigger commands print, for people or for scripts.
+
+use prost_types::Timestamp;
+
+use crate::{
+    cli::{
+        document,
+        failure::Result,
+        terminal::{escape, print, table},
+    },
+    error::clip,
+    proto::{DeadLetter, OpenJoin, Throttle, Trigger, WatchTriggersResponse},
+};
+
+/// How much of an error stands in a table. JSON has all of it.
+const ERROR_BYTES: usize = 200;
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
+pub enum Format {
+    /// Tables, and YAML for one whole item
+    #[value(alias = "table", alias = "yaml")]
+    Text,
+    /// One JSON object a line
+    Json,
+}
+
+/// A message of the API that can be shown as a row.
+pub trait Row: prost::Message + Sized {
+    const MESSAGE: &str;
+    const HEADING: &[&str];
+
+    fn cells(&self) -> Vec<String>;
+}
+
+impl Format {
+    pub fn rows<T: Row>(self, items: &[T]) -> Result<()> {
+        match self {
+            Self::Text => print(table(T::HEADING, items.iter().map(T::cells))),
+            Self::Json => items.iter().try_for_each(|item| self.whole(item)),
+        }
+    }
+
+    /// Every field of one item.
+    pub fn whole<T: Row>(self, item: &T) -> Result<()> {
+        print(match self {
+            Self::Text => document::yaml(T::MESSAGE, item)?,
+            Self::Json => document::json_line(T::MESSAGE, item)?,
+        })
+    }
+
+    /// How many things a command did its `verb` to.
+    pub fn count(self, verb: &str, count: u64) -> Result<()> {
+        print(match self {
+            Self::Text => format!("{verb} {count}\n"),
+            Self::Json => format!("{{\"{verb}\":{count}}}\n"),
+        })
+    }
+
+    pub fn change(self, change: &WatchTriggersResponse) -> Result<()> {
+        if self == Self::Json {
+            return print(document::json_line("WatchTriggersResponse", change)?);
+        }
+        let trigger = change.trigger.clone().unwrap_or_default();
+        let state = if change.deleted { "deleted".to_owned() } else { state(&trigger) };
+        let now = time(Some(std::time::SystemTime::now().into()));
+        let line = format!("{now}  {}  {state}  {}", trigger.name, remark(&trigger));
+        print(escape(line.trim_end()) + "\n")
+    }
+}
+
+impl Row for Trigger {
+    const MESSAGE: &str = "Trigger";
+    const HEADING: &[&str] = &[
+        "NAME",
+        "STATE",
+        "SOURCES",
+        "SERVICES",
+        "RUNNING",
+        "PENDING",
+        "SUCCEEDED",
+        "DEAD",
+        "NOTE",
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let status = self.status.clone().unwrap_or_default();
+        let counters = status.counters.unwrap_or_default();
+        let sources: Vec<_> = self.sources.iter().map(|source| &*source.destination).collect();
+        let services: Vec<_> = self.rules.iter().map(|rule| &*rule.service).collect();
+        vec![
+            self.name.clone(),
+            state(self),
+            sources.join(","),
+            services.join(","),
+            format!("{}/{}", status.running, status.throttled_concurrency),
+            status.pending.to_string(),
+            counters.succeeded.to_string(),
+            counters.dead_lettered.to_string(),
+            remark(self),
+        ]
+    }
+}
+
+impl Row for Throttle {
+    const MESSAGE: &str = "Throttle";
+    const HEADING: &[&str] = &["MAX TOTAL", "PERCENT"];
+
+    fn cells(&self) -> Vec<String> {
+        let cap = self.max_total_concurrency.map_or("none".to_owned(), |cap| cap.to_string());
+        vec![cap, self.concurrency_percent.unwrap_or(100).to_string()]
+    }
+}
+
+impl Row for OpenJoin {
+    const MESSAGE: &str = "OpenJoin";
+    const HEADING: &[&str] = &["KEY", "OPENED", "EXPIRES", "PRESENT", "MISSING"];
+
+    fn cells(&self) -> Vec<String> {
+        let (opened, expires) = (time(self.open_time), time(self.expire_time));
+        vec![self.key.clone(), opened, expires, self.present.join(","), self.missing.join(",")]
+    }
+}
+
+impl Row for DeadLetter {
+    const MESSAGE: &str = "DeadLetter";
+    const HEADING: &[&str] = &["ID", "TIME", "REASON", "ORIGIN", "BYTES", "ERROR"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.message.as_ref().map(|message| message.id.clone()).unwrap_or_default(),
+            time(self.dead_time),
+            self.reason().as_str_name().trim_start_matches("DEAD_LETTER_REASON_").to_lowercase(),
+            self.origin.clone(),
+            self.body_size.to_string(),
+            clip(&self.error, ERROR_BYTES).to_owned(),
+        ]
+    }
+}
+
+fn state(trigger: &Trigger) -> String {
+    let state = trigger.status.as_ref().map(|status| status.state().as_str_name());
+    state.unwrap_or_default().trim_start_matches("TRIGGER_STATE_").to_lowercase()
+}
+
+/// Why the trigger is in its state, or else its last error.
+fn remark(trigger: &Trigger) -> String {
+    match &trigger.status {
+        Some(status) if !status.cause.is_empty() => clip(&status.cause, ERROR_BYTES).to_owned(),
+        Some(status) if !status.last_error.is_empty() => {
+            format!("last error: {}", clip(&status.last_error, ERROR_BYTES))
+        }
+        _ => String::new(),
+    }
+}
+
+fn time(time: Option<Timestamp>) -> String {
+    time.map(|time| Timestamp { nanos: 0, ..time }.to_string()).unwrap_or_default()
+}
