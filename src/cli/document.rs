@@ -18,7 +18,18 @@ pub fn descriptor(name: &str) -> Result<MessageDescriptor> {
 
 /// One line with every field, so that a script finds a zero rather than nothing.
 pub fn json_line(name: &str, message: &impl prost::Message) -> Result<String> {
-    Ok(serde_json::to_string(&Document::new(name, message, false)?).context("write JSON")? + "\n")
+    let json =
+        serde_json::to_string(&Document::new(name, message, false)?).context("write JSON")?;
+    let mut line = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        // JSON allows these bare, but a terminal acts on them and a YAML parser refuses them.
+        if c.is_control() || matches!(c, '\u{feff}' | '\u{fffe}' | '\u{ffff}') {
+            line += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            line.push(c);
+        }
+    }
+    Ok(line + "\n")
 }
 
 /// The fields that are set, with no newline.

@@ -57,6 +57,10 @@ pub struct Headers {
 }
 
 impl Headers {
+    pub fn depend_on_the_clock(&self) -> bool {
+        self.ttl.is_some() || self.delay.is_some()
+    }
+
     /// A message with no body, sent now. It has its id already, so that a copy sent after a break
     /// can be recognised as a duplicate.
     pub fn message(&self) -> Message {

@@ -38,6 +38,13 @@ pub async fn send(client: &Client, args: &Args, mut input: Input) -> Result<()> 
     let repeatable = path.is_some() || upload_id.is_some();
     let mut entry = repeatable.then(|| Entry::claim(&command)).flatten();
     let mut unfinished = entry.as_mut().and_then(Entry::unfinished).filter(|open| !expired(open));
+    if let Some(open) = &unfinished
+        && let Ok(None) = status(client, open).await
+    {
+        unfinished = None;
+    }
+    // A repeat must open a named upload with the very same times.
+    let keep_entry = upload_id.is_some() && headers.depend_on_the_clock();
     loop {
         let inherited = unfinished.is_some();
         let open = unfinished.take().unwrap_or_else(|| Open {
@@ -64,7 +71,7 @@ pub async fn send(client: &Client, args: &Args, mut input: Input) -> Result<()> 
         };
         match upload.run().await {
             Ok(id) => {
-                if let Some(entry) = entry {
+                if let Some(entry) = entry.filter(|_| !keep_entry) {
                     entry.remove();
                 }
                 return print_ids(&[id]);
@@ -74,6 +81,16 @@ pub async fn send(client: &Client, args: &Args, mut input: Input) -> Result<()> 
             }
             Err(failure) => return Err(failure),
         }
+    }
+}
+
+/// `None` if the server does not know the upload.
+async fn status(client: &Client, open: &Open) -> Result<Option<GetUploadResponse>> {
+    let request =
+        GetUploadRequest { connection: open.connection.clone(), upload_id: open.upload_id.clone() };
+    match client.producer().get_upload(request).await.map_err(Failure::from) {
+        Err(failure) if failure.is(Reason::NotFound) => Ok(None),
+        response => Ok(Some(response?.into_inner())),
     }
 }
 
@@ -181,14 +198,7 @@ impl Upload<'_> {
 
     /// What the server has; nothing, if it does not know the upload.
     async fn stored(&mut self) -> Result<GetUploadResponse> {
-        let request = GetUploadRequest {
-            connection: self.open.connection.clone(),
-            upload_id: self.open.upload_id.clone(),
-        };
-        let stored = match self.client.producer().get_upload(request).await.map_err(Failure::from) {
-            Err(failure) if failure.is(Reason::NotFound) => GetUploadResponse::default(),
-            response => response?.into_inner(),
-        };
+        let stored = status(self.client, &self.open).await?.unwrap_or_default();
         if stored.committed_size > self.durable {
             self.durable = stored.committed_size;
             self.retry.progressed();
