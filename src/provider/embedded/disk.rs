@@ -1,0 +1,172 @@
+//! File access, behind traits so that tests can put a faulty disk in its place.
+
+use std::{
+    fs::{self, DirBuilder, OpenOptions},
+    io::{self, IoSlice},
+    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+/// One directory. A change to its names is durable only after [`sync`](Self::sync).
+pub trait Disk: Send + Sync {
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Opens a file for reading and writing.
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    /// Makes an empty file, in place of any that has this name.
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+    /// A directory inside this one, made if it is missing.
+    fn folder(&self, name: &str) -> io::Result<Arc<dyn Disk>>;
+    fn space(&self) -> io::Result<Space>;
+}
+
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
+}
+
+pub trait File: Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `buffer`, or its start if the file ends first.
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Fills `buffer` if that needs no wait for the disk.
+    fn read_cached(&self, buffer: &mut [u8], offset: u64) -> bool;
+    /// After an error, any prefix may have been written.
+    fn write(&self, parts: &[&[u8]], offset: u64) -> io::Result<()>;
+    fn truncate(&self, size: u64) -> io::Result<()>;
+    /// Grows the file to `size` with blocks of its own.
+    fn allocate(&self, size: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+
+    fn read_all(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size()? as usize];
+        self.read(&mut bytes, 0)?;
+        Ok(bytes)
+    }
+}
+
+pub fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+/// A directory of the real file system.
+pub struct Directory(PathBuf);
+
+impl Directory {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        for parent in path.ancestors().skip(1).take(missing.max(1)) {
+            fs::File::open(parent)?.sync_all()?;
+        }
+        Ok(Self(path))
+    }
+
+    fn file(&self, name: &str, create: bool) -> io::Result<Arc<dyn File>> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(create).truncate(create).mode(0o600);
+        Ok(Arc::new(options.open(self.0.join(name))?))
+    }
+}
+
+impl Disk for Directory {
+    fn list(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(&self.0)?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        self.file(name, false)
+    }
+
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        self.file(name, true)
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.0.join(from), self.0.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.0.join(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        fs::File::open(&self.0)?.sync_all()
+    }
+
+    fn folder(&self, name: &str) -> io::Result<Arc<dyn Disk>> {
+        Ok(Arc::new(Self::create(&self.0.join(name))?))
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        let stats = rustix::fs::statvfs(&self.0)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize);
+        Ok(match stats.f_blocks {
+            // A file system without a limit, such as ramfs.
+            0 => Space { total: u64::MAX, free: u64::MAX },
+            blocks => Space { total: bytes(blocks), free: bytes(stats.f_bavail) },
+        })
+    }
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        match self.read_exact_at(buffer, offset) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            result => result,
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    fn read_cached(&self, buffer: &mut [u8], offset: u64) -> bool {
+        let (wanted, flags) = (buffer.len(), rustix::io::ReadWriteFlags::NOWAIT);
+        rustix::io::preadv2(self, &mut [io::IoSliceMut::new(buffer)], offset, flags) == Ok(wanted)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn read_cached(&self, _buffer: &mut [u8], _offset: u64) -> bool {
+        false
+    }
+
+    fn write(&self, parts: &[&[u8]], mut offset: u64) -> io::Result<()> {
+        let filled = parts.iter().filter(|part| !part.is_empty());
+        let mut slices: Vec<_> = filled.map(|part| IoSlice::new(part)).collect();
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(self, rest, offset))?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            offset += written as u64;
+            IoSlice::advance_slices(&mut rest, written);
+        }
+        Ok(())
+    }
+
+    fn truncate(&self, size: u64) -> io::Result<()> {
+        self.set_len(size)
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, size) {
+            Err(rustix::io::Errno::OPNOTSUPP) => {
+                let start = self.size()?;
+                self.write_all_at(&vec![0; size.saturating_sub(start) as usize], start)
+            }
+            result => Ok(result?),
+        }
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}
