@@ -3,6 +3,8 @@
 mod fit;
 mod frames;
 mod outlet;
+#[cfg(test)]
+mod tests;
 mod upload;
 
 use futures_util::FutureExt;

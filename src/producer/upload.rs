@@ -157,7 +157,7 @@ async fn gather(
                     return Ok(Gathered::Beginning([body.into(), data]));
                 }
                 body.extend_from_slice(&data);
-                charge.set(size);
+                charge.set(body.capacity());
             }
         }
     }

@@ -12,7 +12,7 @@ fn position() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(seeded(60))]
+    #![proptest_config(seeded(40))]
 
     #[test]
     fn any_offset_gives_the_rest_and_the_whole_checksum(

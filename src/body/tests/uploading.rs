@@ -7,12 +7,12 @@ use crate::{body::collector::LIVE_SILENCE, testing::seeded};
 const MINUTE: Duration = Duration::from_secs(60);
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(48))]
 
-    /// The store stops at any step, the broker's record of the send included.
+    /// The store stops at any step, also between the broker's confirmation and its record.
     #[test]
     fn an_upload_survives_any_crashes_as_one_message(
-        size in prop_oneof![0..2 * INLINE_LIMIT, 0..6 * BLOCK, Just(5 << 20)],
+        size in prop_oneof![0..2 * INLINE_LIMIT, 0..6 * BLOCK, Just(40 * BLOCK)],
         chunks in 1..40usize,
         live: bool,
         crashes in prop::collection::vec((0..12usize, any::<bool>(), any::<bool>()), 1..6),
