@@ -2,7 +2,11 @@
 //!
 //! Times are milliseconds since 1970.
 
+#[cfg(test)]
+mod conformance;
 mod local;
+#[cfg(test)]
+mod model;
 
 use std::sync::Arc;
 

@@ -1,128 +1,180 @@
-//! State in a local directory.
+//! State in a local directory: a journal and a few MiB of memory in front of redb.
+//!
+//! A commit is appended to the journal, synced, applied to the active [layer](layer) and then
+//! confirmed. A full layer is frozen, and the [keeper](keeper) moves it into redb in one sorted
+//! transaction. Reads ask the active layer, the frozen one and redb, in that order.
+//!
+//! # Invariants
+//!
+//! - Journal `n` holds exactly the changes of layer `n`. redb holds every layer up to the one that
+//!   its catalog names, and nothing of a later one.
+//! - A group of commits is one record, and a record is written only once the one before is synced.
+//!   So only the last record of the last journal can be torn, and that one was never confirmed.
+//! - A journal is deleted only after its layer is durable in redb.
+//! - Readers see a frozen layer leave and the snapshot that holds it arrive in one step.
+//!
+//! # Format
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `format` | the version, in decimal |
+//! | `journal-<n>` | [records](journal) of [operations](operation), then zeros |
+//! | `state.redb` | the [catalog and definitions](database), [history](runs) and [joins](joins) |
+//!
+//! # Recovery
+//!
+//! Opening replays the journals that are newer than the catalog, at most two, and trims a torn
+//! tail. It refuses a newer format, a missing journal and a bad record before a good one, and then
+//! leaves the journals as they are. A failed append is cut off again before it is refused. After a
+//! failure in redb the keeper reopens it, and tries again each second; meanwhile commits succeed
+//! until the active layer is full.
+
+mod database;
+mod disk;
+mod joins;
+mod journal;
+mod keeper;
+mod layer;
+mod merge;
+mod operation;
+mod runs;
+#[cfg(test)]
+mod tests;
+mod view;
+mod writer;
 
 use std::{
-    fs::DirBuilder,
-    ops::Bound,
-    os::unix::fs::DirBuilderExt,
     path::Path,
     sync::{Arc, mpsc},
-    thread,
+    thread::{self, JoinHandle},
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use parking_lot::Mutex;
-use prost::Message as _;
-use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition};
-use tokio::sync::oneshot;
+use parking_lot::{Mutex, RwLock};
+use tokio::{sync::oneshot, task::spawn_blocking};
 
+use self::{
+    database::{Database, Snapshot},
+    disk::{Disk, Stored, failure},
+    journal::Journal,
+    keeper::{Keeper, Signal},
+    runs::Secret,
+    view::View,
+    writer::{Request, Writer},
+};
 use super::{Change, Kind, Mark, OpenJoin, Part, State};
 use crate::{
     body::BodyHolder,
     error::{Confirmation, Error, Reason, Result},
-    message::Manifest,
 };
 
-type Stored<T> = Result<T, Box<dyn std::error::Error>>;
-type Commit = (Vec<Change>, oneshot::Sender<Result<()>>);
+/// The memory at which a layer is frozen.
+const LAYER_BYTES: usize = 4 << 20;
 
-const DEFINITIONS: TableDefinition<(u8, &str), &[u8]> = TableDefinition::new("definitions");
-const MARKS: TableDefinition<(&str, &str), (bool, i64)> = TableDefinition::new("marks");
-const JOINS: TableDefinition<(&str, &str), &[u8]> = TableDefinition::new("joins");
-const PARTS: TableDefinition<(&str, &str, &str), &[u8]> = TableDefinition::new("parts");
-
+/// The state of one server. All its async functions are cancel-safe.
 pub struct Local {
-    database: Mutex<Option<Arc<Database>>>,
-    writer: Mutex<Option<(mpsc::Sender<Commit>, thread::JoinHandle<()>)>>,
-}
-
-fn failed(cause: impl std::fmt::Display) -> Error {
-    Reason::StoreUnavailable.because(format!("the state store failed: {cause}"))
-}
-
-fn write(database: &Database, changes: impl Iterator<Item = Change>) -> Stored<()> {
-    let mut transaction = database.begin_write()?;
-    transaction.set_quick_repair(true);
-    {
-        let mut definitions = transaction.open_table(DEFINITIONS)?;
-        let mut marks = transaction.open_table(MARKS)?;
-        let mut joins = transaction.open_table(JOINS)?;
-        let mut parts = transaction.open_table(PARTS)?;
-        for change in changes {
-            match change {
-                Change::Define { kind, name, value: Some(value) } => {
-                    drop(definitions.insert((kind as u8, &*name), &*value)?)
-                }
-                Change::Define { kind, name, .. } => {
-                    drop(definitions.remove((kind as u8, &*name))?)
-                }
-                Change::Mark { trigger, key, mark: Some(mark), expires } => {
-                    drop(marks.insert((&*trigger, &*key), (mark == Mark::Completed, expires))?)
-                }
-                Change::Mark { trigger, key, .. } => drop(marks.remove((&*trigger, &*key))?),
-                Change::Join { trigger, key, join, part } => {
-                    joins.insert((&*trigger, &*key), &*join.encode_to_vec())?;
-                    if let Some(part) = part {
-                        parts.insert((&*trigger, &*key, &*part.source), &*part.encode_to_vec())?;
-                    }
-                }
-                Change::CloseJoin { trigger, key } => {
-                    joins.remove((&*trigger, &*key))?;
-                    let next = format!("{key}\0");
-                    parts
-                        .retain_in((&*trigger, &*key, "")..(&*trigger, &*next, ""), |_, _| false)?;
-                }
-                Change::Forget { trigger } => {
-                    marks.retain(|key, _| key.0 != &*trigger)?;
-                    joins.retain(|key, _| key.0 != &*trigger)?;
-                    parts.retain(|key, _| key.0 != &*trigger)?;
-                }
-            }
-        }
-    }
-    Ok(transaction.commit()?)
+    view: Arc<RwLock<View>>,
+    secret: Secret,
+    writer: mpsc::Sender<Request>,
+    keeper: mpsc::Sender<Signal>,
+    threads: Arc<Mutex<Vec<JoinHandle<()>>>>,
 }
 
 impl Local {
+    /// Opens or creates the store. It blocks, and the caller keeps other processes out of `dir`.
     pub fn open(dir: &Path) -> Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(failed)?;
-        let database = Database::builder().set_cache_size(16 << 20).create(dir.join("state.redb"));
-        let database = Arc::new(database.map_err(failed)?);
-        write(&database, std::iter::empty()).map_err(failed)?;
-        let (commits, queue) = mpsc::channel::<Commit>();
-        let target = database.clone();
-        let writer = thread::spawn(move || {
-            while let Ok(first) = queue.recv() {
-                let (changes, answers): (Vec<_>, Vec<_>) =
-                    [first].into_iter().chain(queue.try_iter()).unzip();
-                let result = write(&target, changes.into_iter().flatten()).map_err(failed);
-                answers.into_iter().for_each(|answer| drop(answer.send(result.clone())));
-            }
-        });
-        Ok(Self {
-            database: Mutex::new(Some(database)),
-            writer: Mutex::new(Some((commits, writer))),
+        Self::open_on(Disk::new(dir), LAYER_BYTES)
+    }
+
+    fn open_on(disk: Disk, layer_bytes: usize) -> Result<Self> {
+        disk.check_format()?;
+        Self::start(&disk, layer_bytes).map_err(|cause| {
+            failure(format_args!("open the state in {}", disk.dir().display()), cause)
         })
     }
 
-    fn read<T>(&self, read: impl FnOnce(ReadTransaction) -> Stored<T>) -> Result<T> {
-        let database = self.database.lock().clone().ok_or_else(Error::shutting_down)?;
-        read(database.begin_read().map_err(failed)?).map_err(failed)
+    fn start(disk: &Disk, layer_bytes: usize) -> Stored<Self> {
+        let database = Database::open(disk)?;
+        let snapshot = database.snapshot(None)?;
+        let secret = snapshot.catalog.secret();
+        let (journal, active, frozen) = Journal::recover(disk, secret, snapshot.catalog.flushed)?;
+        let view = Arc::new(RwLock::new(View {
+            active,
+            frozen: frozen.map(Arc::new),
+            definitions: snapshot.definitions()?,
+            snapshot: Ok(Arc::new(snapshot)),
+            stalled: None,
+        }));
+
+        let (writer, requests) = mpsc::channel();
+        let (keeper, signals) = mpsc::channel();
+        let (progressed, progress) = mpsc::sync_channel(1);
+        let local = Self { view, secret, writer, keeper, threads: Arc::default() };
+        let keeper = Keeper::new(disk.clone(), database, local.view.clone(), progressed);
+        let writer = Writer {
+            journal,
+            view: local.view.clone(),
+            layer_bytes,
+            keeper: local.keeper.clone(),
+            progress,
+        };
+        local.spawn("state-writer", move || writer.run(&requests))?;
+        local.spawn("state-keeper", move || keeper.run(&signals))?;
+        Ok(local)
+    }
+
+    fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> Stored<()> {
+        let thread = thread::Builder::new().name(name.into()).spawn(work)?;
+        self.threads.lock().push(thread);
+        Ok(())
+    }
+
+    /// Asks the threads to finish, and returns a function that blocks until they have.
+    fn stop(&self) -> impl FnOnce() + use<> {
+        let _ = self.writer.send(Request::Stop);
+        let threads = self.threads.clone();
+        move || threads.lock().drain(..).for_each(|thread| drop(thread.join()))
+    }
+
+    /// Runs `read` where it may wait for the disk.
+    async fn read<T: Send + 'static>(
+        &self,
+        name: &str,
+        read: impl FnOnce(&View, &Snapshot, &str) -> Stored<T> + Send + 'static,
+    ) -> Result<T> {
+        let (view, keeper, name) = (self.view.clone(), self.keeper.clone(), name.to_owned());
+        let answer = spawn_blocking(move || {
+            let view = view.read();
+            let snapshot = view.snapshot.as_ref().map_err(Error::clone)?;
+            read(&view, snapshot, &name).map_err(|cause| {
+                if matches!(cause, redb::Error::Io(_)) {
+                    let _ = keeper.send(Signal::Reopen);
+                }
+                failure("read the state", cause)
+            })
+        });
+        answer.await.map_err(unanswered)?
+    }
+}
+
+fn unanswered(cause: tokio::task::JoinError) -> Error {
+    if cause.is_cancelled() {
+        return Error::shutting_down();
+    }
+    Reason::Internal.because(format!("cannot read the state: {cause}"))
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.stop()();
     }
 }
 
 #[async_trait]
 impl BodyHolder for Local {
     async fn needs_body(&self, body: &str) -> Result<bool> {
-        self.read(|view| {
-            for row in view.open_table(PARTS)?.iter()? {
-                let part = Part::decode(row?.1.value())?;
-                if Manifest::of(&part.message).is_some_and(|manifest| manifest.body == body) {
-                    return Ok(true);
-                }
-            }
-            Ok(false)
-        })
+        self.read(body, View::needs_body).await
     }
 }
 
@@ -130,63 +182,39 @@ impl BodyHolder for Local {
 impl State for Local {
     fn commit(&self, changes: Vec<Change>) -> Confirmation {
         let (answer, confirmation) = oneshot::channel();
-        if let Some((commits, _)) = &*self.writer.lock() {
-            let _ = commits.send((changes, answer));
-        }
+        let operations = operation::encode(&changes, self.secret);
+        // A stopped writer drops the request, which answers it.
+        let _ = self.writer.send(Request::Commit { operations, answer });
         Box::pin(async { confirmation.await.unwrap_or_else(|_| Err(Error::shutting_down())) })
     }
 
     async fn definitions(&self, kind: Kind) -> Result<Vec<(String, Bytes)>> {
-        self.read(|view| {
-            let table = view.open_table(DEFINITIONS)?;
-            let rows = table.range((kind as u8, "")..(kind as u8 + 1, ""))?;
-            rows.map(|row| {
-                Ok(row.map(|(k, v)| (k.value().1.to_owned(), v.value().to_vec().into()))?)
-            })
-            .collect()
-        })
+        let view = self.view.clone();
+        spawn_blocking(move || view.read().definitions(kind)).await.map_err(unanswered)
     }
 
     async fn marks(&self, trigger: &str, keys: Vec<String>, now: i64) -> Result<Vec<Option<Mark>>> {
-        self.read(|view| {
-            let table = view.open_table(MARKS)?;
-            keys.iter()
-                .map(|key| {
-                    let row = table
-                        .get((trigger, &**key))?
-                        .map(|row| row.value())
-                        .filter(|row| row.1 > now);
-                    Ok(row.map(|row| if row.0 { Mark::Completed } else { Mark::Started }))
-                })
-                .collect()
+        let digests: Vec<_> = keys.iter().map(|key| self.secret.digest(key.as_bytes())).collect();
+        self.read(trigger, move |view, snapshot, trigger| {
+            view.marks(snapshot, trigger, &digests, now)
         })
+        .await
     }
 
     async fn joins(&self, trigger: &str, keys: Vec<String>) -> Result<Vec<Option<OpenJoin>>> {
-        self.read(|view| {
-            let table = view.open_table(JOINS)?;
-            keys.iter()
-                .map(|key| {
-                    Ok(table
-                        .get((trigger, &**key))?
-                        .map(|row| OpenJoin::decode(row.value()))
-                        .transpose()?)
-                })
-                .collect()
+        self.read(trigger, move |view, snapshot, trigger| {
+            let joins = view.joins(snapshot, trigger)?;
+            keys.iter().map(|key| joins.get(key)).collect()
         })
+        .await
     }
 
     async fn parts(&self, trigger: &str, keys: Vec<String>) -> Result<Vec<Vec<Part>>> {
-        self.read(|view| {
-            let table = view.open_table(PARTS)?;
-            keys.iter()
-                .map(|key| {
-                    let next = format!("{key}\0");
-                    let rows = table.range((trigger, &**key, "")..(trigger, &*next, ""))?;
-                    rows.map(|row| Ok(Part::decode(row?.1.value())?)).collect()
-                })
-                .collect()
+        self.read(trigger, move |view, snapshot, trigger| {
+            let joins = view.joins(snapshot, trigger)?;
+            keys.iter().map(|key| joins.parts(key)).collect()
         })
+        .await
     }
 
     async fn list_joins(
@@ -195,31 +223,21 @@ impl State for Local {
         after: &str,
         limit: usize,
     ) -> Result<Vec<(String, OpenJoin)>> {
-        self.read(|view| {
-            let table = view.open_table(JOINS)?;
-            let next = format!("{trigger}\0");
-            let rows =
-                table.range((Bound::Excluded((trigger, after)), Bound::Excluded((&*next, ""))))?;
-            rows.take(limit)
-                .map(|row| {
-                    let (key, join) = row?;
-                    Ok((key.value().1.to_owned(), OpenJoin::decode(join.value())?))
-                })
-                .collect()
+        let after = after.to_owned();
+        self.read(trigger, move |view, snapshot, trigger| {
+            view.joins(snapshot, trigger)?.list(&after, limit)
         })
+        .await
     }
 
     async fn expired_joins(&self, trigger: &str, now: i64, limit: usize) -> Result<Vec<String>> {
-        let mut joins = self.list_joins(trigger, "", usize::MAX).await?;
-        joins.retain(|(_, join)| join.expires.is_some_and(|expires| expires <= now));
-        joins.sort_by_key(|(_, join)| join.expires);
-        Ok(joins.into_iter().take(limit).map(|(key, _)| key).collect())
+        self.read(trigger, move |view, snapshot, trigger| {
+            view.joins(snapshot, trigger)?.expired(now, limit)
+        })
+        .await
     }
 
     async fn close(&self) {
-        let Some((commits, writer)) = self.writer.lock().take() else { return };
-        drop(commits);
-        let _ = tokio::task::spawn_blocking(|| writer.join()).await;
-        self.database.lock().take();
+        let _ = spawn_blocking(self.stop()).await;
     }
 }

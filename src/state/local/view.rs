@@ -1,0 +1,217 @@
+//! What readers see: the layers over a snapshot of redb.
+
+use std::{collections::BTreeMap, iter, sync::Arc};
+
+use bytes::Bytes;
+
+use super::{
+    database::Snapshot,
+    disk::{Stored, decode},
+    joins::{self, StoredJoins, StoredPart},
+    layer::{Definitions, Edits, JoinEdit, Layer, NewPart},
+    operation::kind_code,
+    runs::{self, Digest},
+};
+use crate::{
+    error::{Error, Result},
+    state::{Kind, Mark, OpenJoin, Part},
+};
+
+pub struct View {
+    pub active: Layer,
+    pub frozen: Option<Arc<Layer>>,
+    /// An error while redb is closed.
+    pub snapshot: Result<Arc<Snapshot>>,
+    /// A copy of those in redb, which stays readable while redb is not.
+    pub definitions: Definitions<Bytes>,
+    /// Why the keeper's last step failed.
+    pub stalled: Option<Error>,
+}
+
+impl View {
+    /// Shows a newer snapshot. If that holds the frozen layer, the layer is returned.
+    pub fn advance(&mut self, snapshot: Snapshot) -> Option<Arc<Layer>> {
+        let flushed = self.frozen.take_if(|layer| layer.generation <= snapshot.catalog.flushed);
+        self.snapshot = Ok(Arc::new(snapshot));
+        for (key, value) in flushed.iter().flat_map(|layer| &layer.definitions) {
+            match value {
+                Some(value) => self.definitions.insert(key.clone(), value.clone()),
+                None => self.definitions.remove(key),
+            };
+        }
+        flushed
+    }
+
+    /// Newest first.
+    fn layers(&self) -> impl DoubleEndedIterator<Item = &Layer> {
+        iter::once(&self.active).chain(self.frozen.as_deref())
+    }
+
+    /// The trigger's edits that count, newest first, and whether what redb has of it does.
+    fn edits(&self, trigger: &str) -> (Vec<&Edits>, bool) {
+        let mut found = Vec::new();
+        for edits in self.layers().filter_map(|layer| layer.triggers.get(trigger)) {
+            found.push(edits);
+            if edits.forgotten {
+                return (found, false);
+            }
+        }
+        (found, true)
+    }
+
+    pub fn definitions(&self, kind: Kind) -> Vec<(String, Bytes)> {
+        let stored = self.definitions.iter().map(|(key, value)| (key, Some(value)));
+        let edited = self.layers().rev().flat_map(|layer| &layer.definitions);
+        let mut newest = BTreeMap::new();
+        for ((code, name), value) in stored.chain(edited.map(|(key, value)| (key, value.as_ref())))
+        {
+            if *code == kind_code(kind) {
+                newest.insert(name, value);
+            }
+        }
+        newest
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.clone(), value?.clone())))
+            .collect()
+    }
+
+    pub fn marks(
+        &self,
+        snapshot: &Snapshot,
+        trigger: &str,
+        digests: &[Digest],
+        now: i64,
+    ) -> Stored<Vec<Option<Mark>>> {
+        let (edits, stored_counts) = self.edits(trigger);
+        let edited = |digest| edits.iter().find_map(|edits| edits.marks.get(digest).copied());
+        let mut stamps: Vec<_> = digests.iter().map(edited).collect();
+        if stored_counts {
+            runs::look_up(snapshot, trigger, digests, &mut stamps)?;
+        }
+        Ok(stamps.into_iter().map(|stamp| stamp?.mark(now)).collect())
+    }
+
+    pub fn joins(&self, snapshot: &Snapshot, trigger: &str) -> Stored<Joins<'_>> {
+        let (edits, stored_counts) = self.edits(trigger);
+        let stored =
+            if stored_counts { StoredJoins::open(&snapshot.transaction, trigger)? } else { None };
+        Ok(Joins { edits, stored })
+    }
+
+    pub fn needs_body(&self, snapshot: &Snapshot, body: &str) -> Stored<bool> {
+        let stored = joins::holders(&snapshot.transaction, body)?;
+        let edited = self.layers().filter_map(|layer| layer.bodies.get(body)).flatten();
+        for (trigger, key) in stored.iter().chain(edited) {
+            let (old, new) = self.joins(snapshot, trigger)?.locate_parts(key)?;
+            if old.iter().any(|part| part.body == body)
+                || new.iter().any(|part| &*part.body == body)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// One trigger's joins.
+pub struct Joins<'a> {
+    /// Newest first.
+    edits: Vec<&'a Edits>,
+    stored: Option<StoredJoins>,
+}
+
+impl<'a> Joins<'a> {
+    fn edits_of(&self, key: &str) -> impl DoubleEndedIterator<Item = &'a JoinEdit> {
+        self.edits.iter().filter_map(move |edits| edits.joins.get(key))
+    }
+
+    fn is_edited(&self, key: &str) -> bool {
+        self.edits_of(key).next().is_some()
+    }
+
+    /// The joins that are open by the word of a layer, and are `wanted`.
+    fn edited(
+        &self,
+        wanted: impl Fn(&str, &JoinEdit) -> bool + Copy,
+    ) -> impl Iterator<Item = (&'a str, &'a JoinEdit)> {
+        self.edits.iter().enumerate().flat_map(move |(depth, edits)| {
+            let newer = &self.edits[..depth];
+            edits.joins.iter().map(|(key, edit)| (&**key, edit)).filter(move |(key, edit)| {
+                edit.join.is_some()
+                    && wanted(key, edit)
+                    && !newer.iter().any(|edits| edits.joins.contains_key(*key))
+            })
+        })
+    }
+
+    pub fn get(&self, key: &str) -> Stored<Option<OpenJoin>> {
+        match (self.edits_of(key).next(), &self.stored) {
+            (Some(edit), _) => edit.join.as_deref().map(decode).transpose(),
+            (None, Some(stored)) => stored.row(key)?.map(|row| decode(&row.join)).transpose(),
+            (None, None) => Ok(None),
+        }
+    }
+
+    /// A join's parts in redb, and those in the layers.
+    fn locate_parts(&self, key: &str) -> Stored<(Vec<StoredPart>, Vec<&'a NewPart>)> {
+        let row = self.stored.as_ref().map(|stored| stored.row(key)).transpose()?.flatten();
+        let (mut old, mut new) = (row.unwrap_or_default().parts, Vec::<&NewPart>::new());
+        for edit in self.edits_of(key).rev() {
+            old.retain(|part| !edit.hides(&part.source));
+            new.retain(|part| !edit.hides(&part.source));
+            new.extend(&edit.parts);
+        }
+        Ok((old, new))
+    }
+
+    pub fn parts(&self, key: &str) -> Stored<Vec<Part>> {
+        let (old, new) = self.locate_parts(key)?;
+        let old = self.stored.iter().flat_map(|stored| old.iter().map(|part| stored.part(part.id)));
+        old.chain(new.iter().map(|part| decode(&part.encoded))).collect()
+    }
+
+    pub fn list(&self, after: &str, limit: usize) -> Stored<Vec<(String, OpenJoin)>> {
+        let mut unedited = Vec::new();
+        if let Some(stored) = &self.stored {
+            let keys = stored.keys_after(after)?;
+            let keys = keys.filter(|key| !key.as_ref().is_ok_and(|key| self.is_edited(key)));
+            unedited = keys.take(limit).collect::<Stored<_>>()?;
+        }
+        let edited = self.edited(|key, _| key > after).map(|(key, _)| key);
+        let mut joins = Vec::new();
+        for key in least(unedited.iter().map(|key| &**key).chain(edited), limit) {
+            joins.extend(self.get(key)?.map(|join| (key.to_owned(), join)));
+        }
+        Ok(joins)
+    }
+
+    pub fn expired(&self, now: i64, limit: usize) -> Stored<Vec<String>> {
+        let mut unedited = Vec::new();
+        if let Some(stored) = &self.stored {
+            for row in stored.expiries()? {
+                let (expires, key) = row?;
+                if expires > now || unedited.len() == limit {
+                    break;
+                }
+                if !self.is_edited(&key) {
+                    unedited.push((Some(expires), key));
+                }
+            }
+        }
+        let edited = self.edited(|_, edit| edit.expires.is_some_and(|expires| expires <= now));
+        let edited = edited.map(|(key, edit)| (edit.expires, key));
+        let all = unedited.iter().map(|(expires, key)| (*expires, &**key)).chain(edited);
+        Ok(least(all, limit).into_iter().map(|(_, key)| key.to_owned()).collect())
+    }
+}
+
+/// The `limit` least items, in order.
+fn least<T: Ord>(items: impl Iterator<Item = T>, limit: usize) -> Vec<T> {
+    let mut items: Vec<T> = items.collect();
+    if limit < items.len() {
+        items.select_nth_unstable(limit);
+        items.truncate(limit);
+    }
+    items.sort_unstable();
+    items
+}
