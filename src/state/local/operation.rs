@@ -63,8 +63,19 @@ pub fn kind_code(kind: Kind) -> u8 {
     }
 }
 
+fn likely_size(change: &Change) -> usize {
+    match change {
+        Change::Join { key, part, .. } => {
+            128 + 2 * key.len() + part.as_ref().map_or(0, prost::Message::encoded_len)
+        }
+        Change::CloseJoin { key, .. } => 4 + key.len(),
+        _ => 32,
+    }
+}
+
 pub fn encode(changes: &[Change], secret: Secret) -> Vec<u8> {
-    let mut out = Encoder { bytes: Vec::with_capacity(64 + changes.len() * 32), trigger: None };
+    let size = 64 + changes.iter().map(likely_size).sum::<usize>();
+    let mut out = Encoder { bytes: Vec::with_capacity(size), trigger: None };
     for change in changes {
         match change {
             Change::Define { kind, name, value } => {

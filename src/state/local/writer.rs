@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 /// A group takes no further commit once it is this large.
 const GROUP_BYTES: usize = 512 << 10;
 /// A journal may be this many times its layer's limit, which bounds the time to replay it.
-const JOURNAL_RATIO: u64 = 2;
+const JOURNAL_RATIO: u64 = 4;
 
 pub enum Request {
     Commit { operations: Vec<u8>, answer: oneshot::Sender<Result<()>> },
