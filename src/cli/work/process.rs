@@ -28,7 +28,7 @@ use crate::{
         download::{Download, Position},
         failure::{Context, Failure, Result, cut_short},
         framing::Framer,
-        terminal::note,
+        terminal::{note, stdout_is_closed},
     },
     error::Reason,
     message::{MAX_SENT_BODY, Message},
@@ -70,7 +70,8 @@ fn program(args: &Args) -> &Path {
     Path::new(args.command.first().map_or(OsStr::new(""), |program| program))
 }
 
-/// Fails only if the command cannot be started. A cancel kills the command.
+/// Fails only where every later command would fail too, through no fault of its message.
+/// A cancel kills the command.
 pub async fn invoke(client: &Client, args: &Args, invocation: Invocation) -> Result<Outcome> {
     let asks_for_reply = |d: &Delivery| d.message.as_ref().is_some_and(|m| !m.reply_to.is_empty());
     let reply_index = invocation.deliveries.iter().position(asks_for_reply);
@@ -94,6 +95,9 @@ pub async fn invoke(client: &Client, args: &Args, invocation: Invocation) -> Res
     };
 
     let mut outcome = match ended {
+        (Ok(status), _) if !status.success() && stdout_is_closed() => {
+            return Err(Failure::OutputClosed);
+        }
         (Err(failure), _) => failed(OutcomeKind::TransientError, failure.to_string()),
         (Ok(status), Err(failure)) if status.success() => {
             failed(OutcomeKind::FatalError, failure.to_string())
