@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, sync::Arc};
 use async_trait::async_trait;
 
 use crate::{
-    body::{Bodies, BodyHolder},
+    body::{Bodies, BodyHold, BodyHolder},
     error::{Reason, Result, quote},
-    provider::Provider,
+    message::{Manifest, Message},
+    provider::{Backlog, Provider, Subscription, SubscriptionSpec},
 };
 
 pub const DEFAULT_CONNECTION: &str = "default";
@@ -19,6 +20,35 @@ pub struct Connection {
     pub bodies: Option<Arc<Bodies>>,
     /// Triggers on it acknowledge and send in one local transaction.
     pub transacted: bool,
+}
+
+impl Connection {
+    /// Subscribes. Where the broker cannot select, the caller applies the selector.
+    pub async fn subscribe(&self, spec: &SubscriptionSpec) -> Result<Arc<dyn Subscription>> {
+        let selector = spec.selector.clone().filter(|_| self.provider.capabilities().selectors);
+        self.provider.subscribe(&SubscriptionSpec { selector, ..spec.clone() }).await
+    }
+
+    /// Removes the messages that nobody holds, and then their bodies.
+    pub async fn purge(&self, backlog: &Backlog) -> Result<u64> {
+        let purged = self.provider.purge(backlog).await?;
+        self.bodies.iter().for_each(|bodies| bodies.sweep_soon());
+        Ok(purged)
+    }
+
+    /// Removes a subscription, if it is durable, with its messages and then their bodies.
+    pub async fn discard(&self, spec: &SubscriptionSpec) -> Result<()> {
+        if let Some(durable) = &spec.durable {
+            self.provider.unsubscribe(&spec.destination, durable).await?;
+            self.bodies.iter().for_each(|bodies| bodies.sweep_soon());
+        }
+        Ok(())
+    }
+
+    /// Keeps a message's stored body, if it has one, while the message moves.
+    pub fn hold_body(&self, message: &Message) -> Option<BodyHold> {
+        Some(self.bodies.as_ref()?.hold(&Manifest::of(message)?))
+    }
 }
 
 /// All connections by name. Cheap to clone.

@@ -3,16 +3,21 @@
 //! The binary is a thin shell over this library. To add a broker, implement
 //! [`provider::Provider`].
 
+pub mod backoff;
 pub mod body;
 pub mod budget;
 pub mod cli;
 pub mod connection;
+pub mod consumer;
+pub mod context;
+mod definition;
 pub mod error;
 pub mod filter;
 pub mod message;
 pub mod producer;
 pub mod proto;
 pub mod provider;
+pub mod receiver;
 pub mod selector;
 pub mod state;
 #[cfg(test)]

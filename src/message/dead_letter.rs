@@ -7,11 +7,10 @@ use crate::{
 };
 
 pub const REASON: &str = "triggerd_reason";
-pub const ERROR: &str = "triggerd_error";
-pub const ORIGIN: &str = "triggerd_origin";
+const ERROR: &str = "triggerd_error";
+const ORIGIN: &str = "triggerd_origin";
 pub const TIME: &str = "triggerd_dead_time";
-/// Which of a trigger's sources it came from, since two can share a destination.
-pub const SOURCE: &str = "triggerd_source";
+const SOURCE: &str = "triggerd_source";
 
 pub const MAX_ERROR_BYTES: usize = 1024;
 const REASON_PREFIX: &str = "DEAD_LETTER_REASON_";
@@ -29,14 +28,49 @@ impl Cause {
         Self { reason, error }
     }
 
-    /// Turns `message` into a dead letter.
-    pub fn stamp(&self, message: &mut Message, origin: &Destination, now_millis: i64) {
+    pub fn delivery_limit(limit: u32) -> Self {
+        let error = format!("it was delivered {limit} times and never settled");
+        Self::new(DeadLetterReason::DeliveryLimit, &error)
+    }
+
+    /// Turns `message` into a dead letter. With no `origin` it keeps the one that it has.
+    pub fn stamp(&self, message: &mut Message, origin: Option<&Origin>, now_millis: i64) {
         let text = |text: &str| Value::StringValue(text.to_owned());
         message.expire_time = None;
         message.set_property(REASON, text(reason_name(self.reason)));
         message.set_property(ERROR, text(&self.error));
-        message.set_property(ORIGIN, text(origin.as_str()));
         message.set_property(TIME, Value::LongValue(now_millis));
+        if let Some(origin) = origin {
+            message.set_property(ORIGIN, text(origin.destination.as_str()));
+            if origin.source != origin.destination.as_str() {
+                message.set_property(SOURCE, text(&origin.source));
+            } else {
+                message.properties.remove(SOURCE);
+            }
+        }
+    }
+}
+
+/// Where a message was taken from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Origin {
+    pub destination: Destination,
+    /// Tells apart a trigger's sources that share a destination; otherwise the destination.
+    pub source: String,
+}
+
+impl Origin {
+    pub fn new(destination: Destination) -> Self {
+        Self { source: destination.to_string(), destination }
+    }
+
+    /// What a dead letter says of its origin.
+    pub fn of(letter: &Message) -> Option<Self> {
+        let mut origin = Self::new(letter.text_property(ORIGIN)?.parse().ok()?);
+        if let Some(source) = letter.text_property(SOURCE) {
+            source.clone_into(&mut origin.source);
+        }
+        Some(origin)
     }
 }
 

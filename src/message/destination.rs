@@ -29,6 +29,11 @@ impl Destination {
         Self(format!("{TOPIC_SCHEME}{name}").into())
     }
 
+    /// Reads a request's `destination` field.
+    pub fn parse_field(text: &str) -> Result<Self> {
+        text.parse().map_err(|error: Error| error.at("destination"))
+    }
+
     pub fn kind(&self) -> DestinationKind {
         if self.is_topic() { DestinationKind::Topic } else { DestinationKind::Queue }
     }

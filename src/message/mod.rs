@@ -14,7 +14,7 @@ pub use self::{
     destination::{Destination, DestinationKind},
     id::{new_message_id, random_token},
     manifest::Manifest,
-    name::check_name,
+    name::{check_name, check_subscription_name},
     prepare::prepare,
 };
 use crate::proto::{Delivery, PropertyValue};

@@ -61,7 +61,7 @@ pub fn part(source: &str, body: &str, stored: bool) -> Part {
 }
 
 fn open_join(expires: Option<i64>) -> OpenJoin {
-    OpenJoin { opened: 1, expires, sources: vec!["a".into()], winner: None, weight: 9 }
+    OpenJoin { opened: 1, expires, sources: vec!["a".into()], weight: 9, ..Default::default() }
 }
 
 pub async fn mark_of(state: &dyn State, trigger: &str, key: &str, now: i64) -> Option<Mark> {

@@ -100,6 +100,9 @@ pub struct OpenJoin {
     /// The weight of its parts together.
     #[prost(uint64, tag = "5")]
     pub weight: u64,
+    /// Identifies the join settings that it was opened under.
+    #[prost(string, tag = "6")]
+    pub shape: String,
 }
 
 /// An early message of an AND join. A join has at most one from each source.

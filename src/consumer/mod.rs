@@ -1,0 +1,262 @@
+//! Consumers: clients take messages on request and settle them.
+
+mod instance;
+mod ledger;
+mod listen;
+mod request;
+mod settle;
+mod spec;
+mod stream;
+
+use std::{collections::BTreeMap, ops::Bound, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use parking_lot::RwLock;
+use prost::Message as _;
+use rustc_hash::FxHashMap;
+use tokio_util::sync::CancellationToken;
+
+pub use self::{instance::Consumer, settle::Act};
+use self::{instance::MAX_IN_FLIGHT, spec::Spec};
+use crate::{
+    context::Context,
+    definition::{self, check_etag, new_etag},
+    error::{Error, Reason, Result, quote},
+    message::{Destination, check_name, random_token},
+    proto,
+    receiver::Lender,
+    state::Kind,
+};
+
+const MAX_CONSUMERS: usize = 10_000;
+const SETTLED_POLL: Duration = Duration::from_millis(20);
+
+/// All consumers.
+pub struct Consumers {
+    context: Context,
+    directory: RwLock<Directory>,
+    /// Lets one change of the stored consumers run at a time.
+    changing: tokio::sync::Mutex<()>,
+    stopped: CancellationToken,
+}
+
+#[derive(Default)]
+struct Directory {
+    by_name: BTreeMap<String, Arc<Consumer>>,
+    by_lender: FxHashMap<Lender, Arc<Consumer>>,
+    draining: bool,
+}
+
+impl Consumers {
+    /// Starts the stored consumers.
+    pub async fn load(context: Context) -> Result<Arc<Self>> {
+        let stored = definition::load::<proto::Consumer>(&*context.state, Kind::Consumer).await?;
+        let consumers = Arc::new(Self {
+            context,
+            directory: RwLock::default(),
+            changing: Default::default(),
+            stopped: CancellationToken::new(),
+        });
+        for definition in stored {
+            let spec = Spec::new(&definition, &consumers.context.connections)
+                .map_err(|error| definition::unusable("consumer", &definition.name, &error))?;
+            consumers.start(definition, spec, None)?;
+        }
+        join_all(consumers.all().iter().map(|consumer| consumer.receiver.await_first_attempt()))
+            .await;
+        Ok(consumers)
+    }
+
+    /// Not cancel-safe, like the other changes.
+    pub async fn create(
+        self: &Arc<Self>,
+        mut definition: proto::Consumer,
+        validate_only: bool,
+    ) -> Result<proto::Consumer> {
+        let spec = Spec::new(&definition, &self.context.connections)?;
+        stamp(&mut definition);
+        let consumer = if definition.name.is_empty() {
+            if validate_only {
+                return Ok(definition);
+            }
+            self.start_unnamed(definition, CancellationToken::new())?
+        } else {
+            check_name(&definition.name).map_err(|error| error.at("name"))?;
+            let _changing = self.changing.lock().await;
+            if self.get(&definition.name).is_ok() {
+                let message =
+                    format!("the consumer {} exists; use or delete it", quote(&definition.name));
+                return Err(Reason::AlreadyExists.because(message).at("name"));
+            }
+            self.directory.read().check_room()?;
+            if validate_only {
+                return Ok(definition);
+            }
+            self.store(&definition.name, Some(&definition)).await?;
+            self.start(definition, spec, None)?
+        };
+        consumer.receiver.await_first_attempt().await;
+        Ok(consumer.describe())
+    }
+
+    pub fn get(&self, name: &str) -> Result<Arc<Consumer>> {
+        let found = self.directory.read().by_name.get(name).cloned();
+        found.ok_or_else(|| definition::unknown("consumer", name))
+    }
+
+    /// Up to `limit` consumers whose names sort after `after`.
+    pub fn list(&self, after: &str, limit: usize) -> Vec<proto::Consumer> {
+        let directory = self.directory.read();
+        let following =
+            directory.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        following.take(limit).map(|(_, consumer)| consumer.describe()).collect()
+    }
+
+    /// Replaces a consumer's definition with what `change` makes of it.
+    pub async fn update(
+        &self,
+        name: &str,
+        etag: &str,
+        change: impl FnOnce(&proto::Consumer) -> Result<proto::Consumer>,
+        validate_only: bool,
+    ) -> Result<proto::Consumer> {
+        let _changing = self.changing.lock().await;
+        let consumer = self.get(name)?;
+        let old = consumer.definition();
+        check_etag(etag, &old.etag)?;
+        let mut definition = proto::Consumer { name: old.name.clone(), ..change(&old)? };
+        stamp(&mut definition);
+        let spec = Spec::new(&definition, &self.context.connections)?;
+        Spec::new(&old, &self.context.connections)?.check_same_source(&spec)?;
+        if validate_only {
+            return Ok(definition);
+        }
+        if consumer.named {
+            self.store(name, Some(&definition)).await?;
+        }
+        consumer.redefine(definition, &spec);
+        Ok(consumer.describe())
+    }
+
+    pub async fn delete(&self, name: &str, discard_backlog: bool) -> Result<()> {
+        let consumer = self.get(name)?;
+        let _changing = if consumer.named { Some(self.changing.lock().await) } else { None };
+        let consumer = self.get(name)?;
+        if consumer.named {
+            self.store(name, None).await?;
+        }
+        self.remove(&consumer).await;
+        let options = consumer.receiver.options();
+        if discard_backlog {
+            options.connection.discard(&options.subscription).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns to the broker what consumers of `destination` have only prefetched.
+    pub fn give_back(&self, destination: &Destination) {
+        let all = self.all();
+        let concerned = all.iter().filter(|consumer| consumer.destination() == destination);
+        concerned.for_each(|consumer| consumer.receiver.give_back());
+    }
+
+    /// Stops lending, and waits until clients have settled what they hold. Cancel-safe.
+    pub async fn drain(&self) {
+        self.directory.write().draining = true;
+        let all = self.all();
+        all.iter().for_each(|consumer| consumer.stop_lending(false));
+        while !all.iter().all(|consumer| consumer.is_settled()) {
+            tokio::time::sleep(SETTLED_POLL).await;
+        }
+    }
+
+    /// Gives everything back to the brokers.
+    pub async fn close(&self) {
+        self.stopped.cancel();
+        join_all(self.all().iter().map(|consumer| consumer.close())).await;
+    }
+
+    fn all(&self) -> Vec<Arc<Consumer>> {
+        self.directory.read().by_name.values().cloned().collect()
+    }
+
+    async fn store(&self, name: &str, definition: Option<&proto::Consumer>) -> Result<()> {
+        let value = definition.map(|definition| definition.encode_to_vec());
+        definition::store(&*self.context.state, Kind::Consumer, name, value).await
+    }
+
+    /// Starts a consumer that ends when it is idle, or `done` is cancelled.
+    fn start_unnamed(
+        self: &Arc<Self>,
+        mut definition: proto::Consumer,
+        done: CancellationToken,
+    ) -> Result<Arc<Consumer>> {
+        let spec = Spec::new(&definition, &self.context.connections)?;
+        definition.name = format!("unnamed-{}", random_token());
+        self.start(definition, spec, Some(done))
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        definition: proto::Consumer,
+        spec: Spec,
+        done: Option<CancellationToken>,
+    ) -> Result<Arc<Consumer>> {
+        let mut directory = self.directory.write();
+        directory.check_room()?;
+        let consumer = Arc::new(Consumer::start(&self.context, definition, spec, done.is_none()));
+        directory.by_name.insert(consumer.name.clone(), consumer.clone());
+        directory.by_lender.insert(consumer.lender, consumer.clone());
+        let (consumers, kept, done) = (self.clone(), consumer.clone(), done.unwrap_or_default());
+        self.context.tasks.spawn(async move {
+            tokio::select! {
+                () = kept.keep_house() => consumers.remove(&kept).await,
+                () = done.cancelled() => consumers.remove(&kept).await,
+                () = kept.receiver.closed() => {}
+                () = consumers.stopped.cancelled() => {}
+            }
+        });
+        Ok(consumer)
+    }
+
+    async fn remove(&self, consumer: &Consumer) {
+        {
+            let mut directory = self.directory.write();
+            directory.by_name.remove(&consumer.name);
+            directory.by_lender.remove(&consumer.lender);
+        }
+        consumer.stop_lending(true);
+        consumer.close().await;
+        consumer.vacancy.notify_waiters();
+    }
+}
+
+impl Directory {
+    fn check_room(&self) -> Result<()> {
+        if self.draining {
+            Err(Error::shutting_down())
+        } else if self.by_name.len() >= MAX_CONSUMERS {
+            Err(Reason::TooMany.because(format!(
+                "there are {MAX_CONSUMERS} consumers and open requests; reuse or delete some"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Drops what is output only, and gives the definition a new etag.
+fn stamp(definition: &mut proto::Consumer) {
+    definition.etag = new_etag();
+    definition.status = None;
+    definition.dead_letter_queue.clear();
+}
+
+/// Checks the size of a batch of ack ids.
+pub fn check_batch(ack_ids: &[String]) -> Result<()> {
+    if ack_ids.len() > MAX_IN_FLIGHT {
+        let message = format!("there are {}; give at most {MAX_IN_FLIGHT} at once", ack_ids.len());
+        return Err(Reason::LimitExceeded.because(message).at("ack_ids"));
+    }
+    Ok(())
+}

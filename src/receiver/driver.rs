@@ -1,0 +1,230 @@
+//! The task that keeps a receiver subscribed and its window filled.
+
+use std::{convert::Infallible, mem, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use super::{Held, dead_letters, shared::Shared, window::Fetch};
+use crate::{
+    backoff,
+    error::{Error, Result},
+    message::{Manifest, dead_letter::Cause, time},
+    provider::{Settlement, Subscription, selects},
+};
+
+const LAZY_ACKNOWLEDGEMENT: Duration = Duration::from_millis(50);
+const BURIAL_RETRY: Duration = Duration::from_secs(1);
+/// A subscription that lasted this long starts its back-off afresh.
+const STABLE: Duration = Duration::from_secs(10);
+
+pub(super) async fn run(shared: Arc<Shared>) {
+    let _stopped = shared.stopped.clone().drop_guard();
+    let (connection, spec) = (&shared.options.connection, &shared.options.subscription);
+    let mut delays = backoff::delays();
+    let mut reported = String::new();
+    while let Some(attempt) = shared.stop.run_until_cancelled(connection.subscribe(spec)).await {
+        let cause = match attempt {
+            Ok(subscription) => {
+                let since = Instant::now();
+                let cause = serve(&shared, subscription).await;
+                if since.elapsed() > STABLE {
+                    (delays, reported) = (backoff::delays(), String::new());
+                }
+                cause
+            }
+            Err(cause) => cause,
+        };
+        if !shared.stop.is_cancelled() && reported != cause.to_string() {
+            reported = cause.to_string();
+            tracing::warn!(destination = %spec.destination, %cause, "not subscribed; retrying");
+        }
+        lose(&shared, cause);
+        shared.stop.run_until_cancelled(sleep(delays.next().unwrap_or(STABLE))).await;
+    }
+    lose(&shared, Error::shutting_down());
+}
+
+fn lose(shared: &Shared, cause: Error) {
+    shared.change(|state| state.handle_loss(cause));
+    wake_takers(shared);
+}
+
+fn wake_takers(shared: &Shared) {
+    shared.progress.notify_waiters();
+    shared.options.taker.notify_one();
+}
+
+/// Runs one subscription to its end, and tells why it ended.
+async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Error {
+    shared.change(|state| state.link = Some(Ok(subscription.clone())));
+    wake_takers(shared);
+    let mut session = Session {
+        shared,
+        subscription: &*subscription,
+        drained: false,
+        acknowledge_at: None,
+        bury_at: Instant::now(),
+    };
+    let Err(cause) = tokio::select! {
+        ended = session.pump() => ended,
+        ended = renew_leases(shared, &*subscription) => ended,
+    };
+    acknowledge_lazy(shared);
+    shared.change(|state| state.give_back());
+    subscription.close().await;
+    cause
+}
+
+async fn renew_leases(shared: &Shared, subscription: &dyn Subscription) -> Result<Infallible> {
+    let Some(lease) = shared.capabilities.lease else {
+        return std::future::pending().await;
+    };
+    loop {
+        sleep(lease / 3).await;
+        let tags: Vec<_> = shared.state.lock().tracked.keys().copied().collect();
+        if !tags.is_empty() {
+            subscription.extend(tags).await?;
+        }
+    }
+}
+
+fn acknowledge_lazy(shared: &Shared) {
+    let tickets = mem::take(&mut shared.state.lock().lazy);
+    if !tickets.is_empty() {
+        drop(shared.settle_plainly(&tickets, Settlement::Acknowledge));
+    }
+}
+
+struct Session<'a> {
+    shared: &'a Shared,
+    subscription: &'a dyn Subscription,
+    /// The last fetch took all that the broker had.
+    drained: bool,
+    acknowledge_at: Option<Instant>,
+    bury_at: Instant,
+}
+
+impl Session<'_> {
+    async fn pump(&mut self) -> Result<Infallible> {
+        let shared = self.shared;
+        while !shared.stop.is_cancelled() {
+            self.bury().await;
+            let (fetch, next_chore) = self.do_chores(Instant::now());
+            match fetch {
+                Some(fetch) if fetch.urgent || !self.drained => self.fetch(fetch).await?,
+                _ => {
+                    // The budget may have run out since a taker began to wait for a fetch.
+                    shared.progress.notify_waiters();
+                    let credit = fetch.map_or(0, |fetch| fetch.credit.count);
+                    tokio::select! {
+                        () = shared.driver.notified() => {}
+                        () = shared.stop.cancelled() => {}
+                        () = backoff::sleep_until_some(next_chore) => {}
+                        waited = self.subscription.wait(credit) => {
+                            waited?;
+                            self.drained = false;
+                        }
+                    }
+                }
+            }
+        }
+        Err(Error::shutting_down())
+    }
+
+    /// Does what is due, and returns the next fetch and the time of the next chore.
+    fn do_chores(&mut self, now: Instant) -> (Option<Fetch>, Option<Instant>) {
+        if self.acknowledge_at.take_if(|due| *due <= now).is_some() {
+            acknowledge_lazy(self.shared);
+        }
+        self.shared.change(|state| {
+            if !state.lazy.is_empty() {
+                self.acknowledge_at.get_or_insert(now + LAZY_ACKNOWLEDGEMENT);
+            }
+            let idle_limit = self.shared.options.idle_limit.filter(|_| state.window.waiting() > 0);
+            let mut idle_at = idle_limit.map(|limit| state.last_taken + limit);
+            if idle_at.take_if(|due| *due <= now).is_some() {
+                state.give_back();
+            }
+            let bury_at = (!state.condemned.is_empty()).then_some(self.bury_at);
+            state.driver_plan = state.plan();
+            let next_chore = [self.acknowledge_at, idle_at, bury_at].into_iter().flatten().min();
+            (state.window.poll_fetch(state.charge.allowance()), next_chore)
+        })
+    }
+
+    async fn bury(&mut self) {
+        if Instant::now() < self.bury_at {
+            return;
+        }
+        let mut doomed = mem::take(&mut self.shared.state.lock().condemned);
+        if let Err(cause) = dead_letters::bury(self.shared, &mut doomed).await {
+            let queue = &self.shared.options.dead_letter_queue;
+            tracing::warn!(%queue, %cause, "cannot store dead letters; they stay unacknowledged");
+            self.bury_at = Instant::now() + BURIAL_RETRY;
+            self.shared.state.lock().condemned.append(&mut doomed);
+        }
+    }
+
+    async fn fetch(&mut self, fetch: Fetch) -> Result<()> {
+        let shared = self.shared;
+        let received = self.subscription.fetch(fetch.credit).await?;
+        let generation = shared.state.lock().generation;
+        let fetched: Vec<_> = received.into_iter().map(|r| Held::new(r, generation)).collect();
+        let bytes: usize = fetched.iter().map(|held| held.ticket.weight()).sum();
+        let unspent = fetched.len() < fetch.credit.count && bytes < fetch.credit.bytes;
+        self.drained = fetched.is_empty();
+        let mut fetched = self.track(fetched).await;
+        shared.change(|state| {
+            state.counters.fetches += u64::from(!self.drained);
+            let (now, limit) = (time::now_millis(), state.max_deliveries);
+            let unfit = |held: &mut Held| held.has_expired(now) || held.delivery_count > limit;
+            for held in fetched.extract_if(.., unfit) {
+                let cause = match held.has_expired(now) {
+                    true => dead_letters::expired(),
+                    false => Cause::delivery_limit(limit),
+                };
+                state.condemn(held, cause);
+            }
+            if state.window.waiting() == 0 {
+                state.last_taken = Instant::now();
+            }
+            // A short answer is proof enough, unless none of it can be delivered.
+            let drained = self.drained || (unspent && !fetched.is_empty());
+            let unwanted = state.window.handle_fetch(fetch, fetched, drained);
+            state.settle_unseen(unwanted, Settlement::Return);
+            if state.window.waiting() > 0 {
+                shared.options.taker.notify_one();
+            }
+        });
+        shared.progress.notify_waiters();
+        // A broker that always has more must not keep this thread from the takers.
+        tokio::task::coop::consume_budget().await;
+        Ok(())
+    }
+
+    /// Notes leases and stored bodies, and acknowledges what is not for the taker at all: what a
+    /// local selector refuses, and live uploads that were aborted.
+    async fn track(&self, mut fetched: Vec<Held>) -> Vec<Held> {
+        let (options, capabilities) = (&self.shared.options, self.shared.capabilities);
+        let selector = options.subscription.selector.as_ref().filter(|_| !capabilities.selectors);
+        let (mut tracked, mut void) = (Vec::new(), Vec::new());
+        for Held { ticket, message, .. } in &fetched {
+            let stored = options.connection.bodies.as_ref().zip(Manifest::of(message));
+            let aborted = match &stored {
+                Some((bodies, live @ Manifest { size: None, .. })) => bodies.is_aborted(live).await,
+                _ => false,
+            };
+            if aborted || !selects(selector, message) {
+                void.push(ticket.tag);
+            } else if stored.is_some() || capabilities.lease.is_some() {
+                tracked.push((ticket.tag, stored.map(|(bodies, manifest)| bodies.hold(&manifest))));
+            }
+        }
+        let mut next_void = void.iter().peekable();
+        fetched.retain(|held| next_void.next_if_eq(&&held.ticket.tag).is_none());
+        let mut state = self.shared.state.lock();
+        state.tracked.extend(tracked);
+        state.settle_unseen(void, Settlement::Acknowledge);
+        fetched
+    }
+}

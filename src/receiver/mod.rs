@@ -1,0 +1,272 @@
+//! One subscription, kept alive for its taker: resubscribing, prefetch, the broker's lease and
+//! dead letters.
+//!
+//! A taker registers its [`Demand`], is woken through its `Notify`, calls [`Receiver::take`], and
+//! settles each [`Ticket`] exactly once. When the receiver is dropped, whatever is unsettled goes
+//! back to the broker.
+
+mod ack_id;
+mod dead_letters;
+mod driver;
+mod leases;
+mod prefetch;
+mod shared;
+mod spec;
+pub mod stream;
+mod window;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::Notify, time::Instant};
+
+use self::shared::Shared;
+pub use self::{
+    ack_id::{AckId, Lender, stale},
+    dead_letters::Doomed,
+    leases::{DEFAULT_LEASE, Leases},
+    spec::{Tuning, ack_mode, subscription_spec},
+    window::{Ask, Held, Ticket},
+};
+use crate::{
+    connection::Connection,
+    context::Context,
+    error::{Confirmation, Reason, Result},
+    message::{Destination, Message, dead_letter::Origin, time},
+    proto::ReceiverStatus,
+    provider::{Settlement, SubscriptionSpec},
+};
+
+const FIRST_ATTEMPT: Duration = Duration::from_secs(3);
+
+pub struct Options {
+    pub connection: Arc<Connection>,
+    pub subscription: SubscriptionSpec,
+    pub dead_letter_queue: Destination,
+    /// What its dead letters say of their origin; `None` if the messages say so already.
+    pub origin: Option<Origin>,
+    /// Prefetched messages go back after this long without a taker.
+    pub idle_limit: Option<Duration>,
+    /// Notified once when there may be messages to take, or the subscription is lost or back.
+    pub taker: Arc<Notify>,
+}
+
+pub struct Receiver(Arc<Shared>);
+
+/// Keeps the receiver fetching while a taker waits.
+pub struct Demand {
+    shared: Arc<Shared>,
+    count: usize,
+}
+
+/// Why [`Receiver::fill`] returned.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Filled {
+    /// There are messages, and there may be more.
+    Enough,
+    /// All that the broker had when the call began has been fetched.
+    Drained,
+}
+
+impl Receiver {
+    pub fn start(context: &Context, options: Options, tuning: Tuning) -> Self {
+        let shared = Arc::new(Shared::new(context, options, tuning));
+        context.tasks.spawn(driver::run(shared.clone()));
+        Self(shared)
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    /// Waits for the first attempt to subscribe, and tells how it stands. Cancel-safe.
+    pub async fn attached(&self) -> Result<()> {
+        self.0.wait_for(|state| state.link.as_ref().map(|link| link.clone().map(drop))).await
+    }
+
+    /// Gives a broker that answers the time to subscribe, so that what is sent to a topic from now
+    /// on is received. One that is away shows in the status.
+    pub async fn await_first_attempt(&self) {
+        let _ = tokio::time::timeout(FIRST_ATTEMPT, self.attached()).await;
+    }
+
+    pub fn tune(&self, tuning: Tuning) {
+        self.0.change(|state| {
+            state.window.prefetch = tuning.prefetch;
+            state.max_deliveries = tuning.max_deliveries;
+        });
+    }
+
+    /// Says how many messages the taker asks for at once, which an unset prefetch count follows.
+    pub fn set_appetite(&self, count: usize) {
+        self.0.state.lock().window.appetite = count;
+    }
+
+    pub fn demand(&self, count: usize) -> Demand {
+        let mut demand = Demand { shared: self.0.clone(), count: 0 };
+        demand.set(count);
+        demand
+    }
+
+    /// Waits until `count` messages are here, or all that the broker has now, or all that may be
+    /// in memory. The caller must have that much [`Demand`]. Cancel-safe.
+    pub async fn fill(&self, count: usize) -> Result<Filled> {
+        let mut probe = None;
+        self.0
+            .wait_for(|state| {
+                if let Err(cause) = state.link.as_ref()? {
+                    return Some(Err(cause.clone()));
+                }
+                let window = &mut state.window;
+                let full = window.room(state.charge.allowance()) == 0;
+                if window.is_reordering() {
+                    None
+                } else if window.waiting() >= count || (full && window.waiting() > 0) {
+                    Some(Ok(Filled::Enough))
+                } else if full {
+                    let message = "unsettled deliveries fill this consumer's share of the memory \
+                               budget; acknowledge or release some";
+                    Some(Err(Reason::TooMany.because(message)))
+                } else {
+                    let probe = *probe.get_or_insert_with(|| {
+                        self.0.driver.notify_one();
+                        window.probe()
+                    });
+                    window.is_drained_since(probe).then_some(Ok(Filled::Drained))
+                }
+            })
+            .await
+    }
+
+    /// Takes waiting messages, and tells whether more are left.
+    pub fn take(&self, ask: Ask) -> (Vec<Held>, bool) {
+        self.0.change(|state| {
+            let mut expired = Vec::new();
+            let taken = state.window.take(ask, time::now_millis(), &mut expired);
+            for held in expired {
+                state.condemn(held, dead_letters::expired());
+            }
+            state.last_taken = Instant::now();
+            state.counters.delivered += taken.len() as u64;
+            (taken, state.window.waiting() > 0 && !state.window.is_reordering())
+        })
+    }
+
+    /// Puts a taken message first in line again.
+    pub fn requeue(&self, held: Held) {
+        self.0.change(|state| {
+            if held.ticket.generation == state.generation {
+                state.window.requeue(held);
+            }
+        });
+    }
+
+    /// Stops or restarts fetching. What has been fetched can still be taken.
+    pub fn set_paused(&self, paused: bool) {
+        self.0.change(|state| state.window.set_paused(paused));
+    }
+
+    /// Returns the prefetched messages to the broker.
+    pub fn give_back(&self) {
+        self.0.change(|state| state.give_back());
+    }
+
+    /// The generation, and whether it is subscribed. The generation rises each time the
+    /// subscription is lost, which voids all earlier tickets.
+    pub fn link(&self) -> (u32, bool) {
+        let state = self.0.state.lock();
+        (state.generation, matches!(state.link, Some(Ok(_))))
+    }
+
+    /// Records that the messages are reaching a client or service.
+    pub fn count_delivery(&self, tickets: &[Ticket]) -> Confirmation {
+        match self.0.state.lock().subscription_of(tickets) {
+            Ok((subscription, tags)) => subscription.count_delivery(tags),
+            Err(error) => Box::pin(async { Err(error) }),
+        }
+    }
+
+    /// Confirms once these settlements, and all earlier ones, are durable.
+    pub fn settle(&self, tickets: &[Ticket], settlement: Settlement) -> Confirmation {
+        self.0.settle_plainly(tickets, settlement)
+    }
+
+    /// Acknowledges and sends in one transaction.
+    pub fn commit(&self, tickets: &[Ticket], sends: Vec<(Destination, Message)>) -> Confirmation {
+        self.0.settle(tickets, Settlement::Acknowledge, |subscription, tags| {
+            subscription.commit(tags, sends)
+        })
+    }
+
+    /// Acknowledges soon, together with others.
+    pub fn acknowledge_lazily(&self, tickets: &[Ticket]) {
+        self.0.change(|state| state.lazy.extend(tickets));
+    }
+
+    /// Moves messages to the dead-letter queue. Those that cannot be sent there are released.
+    pub fn dead_letter(&self, mut doomed: Vec<Doomed>) -> Confirmation {
+        let shared = self.0.clone();
+        self.0.detach(async move {
+            let result = dead_letters::bury(&shared, &mut doomed).await;
+            if !doomed.is_empty() {
+                let tickets: Vec<_> = doomed.iter().map(|letter| letter.ticket).collect();
+                drop(shared.settle_plainly(&tickets, Settlement::Release));
+            }
+            result
+        })
+    }
+
+    /// Reads again a message that was taken without keeping it. Cancel-safe.
+    pub async fn reread(&self, ticket: Ticket) -> Result<Message> {
+        self.0.reread(&[ticket]).await?.pop().ok_or_else(stale)
+    }
+
+    pub fn status(&self) -> ReceiverStatus {
+        let state = self.0.state.lock();
+        let (count, threshold) = state.window.count_and_threshold();
+        let failure = state.link.as_ref().and_then(|link| link.as_ref().err());
+        ReceiverStatus {
+            destination: self.0.options.subscription.destination.to_string(),
+            connected: matches!(state.link, Some(Ok(_))),
+            cause: failure.map(ToString::to_string).unwrap_or_default(),
+            waiting: state.window.waiting() as u32,
+            in_flight: state.window.in_flight() as u32,
+            prefetch_count: count as u32,
+            prefetch_threshold: threshold as u32,
+            ..state.counters.clone()
+        }
+    }
+
+    /// Ends the subscription, and returns once the broker has its unsettled messages back.
+    pub async fn close(&self) {
+        self.0.stop.cancel();
+        self.closed().await;
+    }
+
+    /// Waits until the receiver has closed. Cancel-safe.
+    pub async fn closed(&self) {
+        self.0.stopped.cancelled().await;
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.0.stop.cancel();
+    }
+}
+
+impl Demand {
+    pub fn set(&mut self, count: usize) {
+        if count != self.count {
+            self.shared.change(|state| {
+                state.window.demand = state.window.demand + count - self.count;
+            });
+            self.count = count;
+        }
+    }
+}
+
+impl Drop for Demand {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

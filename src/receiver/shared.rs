@@ -1,0 +1,227 @@
+//! What a receiver's taker and its driver both touch.
+
+use std::{pin::pin, sync::Arc};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::{sync::Notify, time::Instant};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{Doomed, Held, Options, Ticket, Tuning, stale, window::Window};
+use crate::{
+    body::BodyHold,
+    budget::Charge,
+    context::Context,
+    error::{Confirmation, Error, Result},
+    message::{Message, dead_letter::Cause},
+    proto::ReceiverStatus,
+    provider::{Capabilities, Settlement, Subscription, Tag},
+};
+
+pub(super) struct Shared {
+    pub options: Options,
+    pub capabilities: Capabilities,
+    pub state: Mutex<State>,
+    pub driver: Notify,
+    /// Wakes everybody in [`Shared::wait_for`].
+    pub progress: Notify,
+    pub stop: CancellationToken,
+    pub stopped: CancellationToken,
+    tasks: TaskTracker,
+}
+
+pub(super) struct State {
+    pub window: Window,
+    pub charge: Charge,
+    /// `None` until the first attempt to subscribe ends.
+    pub link: Option<Result<Arc<dyn Subscription>>>,
+    pub generation: u32,
+    pub max_deliveries: u32,
+    /// The unsettled messages that have a broker's lease to renew, or a stored body to keep.
+    pub tracked: FxHashMap<Tag, Option<BodyHold>>,
+    /// Waiting to become dead letters.
+    pub condemned: Vec<Doomed>,
+    /// Waiting to be acknowledged.
+    pub lazy: Vec<Ticket>,
+    pub last_taken: Instant,
+    /// What the driver went to sleep on.
+    pub driver_plan: Plan,
+    pub counters: ReceiverStatus,
+    rereads: bool,
+}
+
+/// The facts that decide what the driver does next. It is woken only when they change.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Plan {
+    /// The fetch that is due: whether it is awaited, and whether it is urgent.
+    fetch: Option<(bool, bool)>,
+    burying: bool,
+    acknowledging: bool,
+}
+
+impl Shared {
+    pub fn new(context: &Context, options: Options, tuning: Tuning) -> Self {
+        let capabilities = options.connection.provider.capabilities();
+        let state = State {
+            window: Window::new(tuning.prefetch),
+            charge: context.budget.charge(),
+            link: None,
+            generation: 0,
+            max_deliveries: tuning.max_deliveries,
+            tracked: FxHashMap::default(),
+            condemned: Vec::new(),
+            lazy: Vec::new(),
+            last_taken: Instant::now(),
+            driver_plan: Plan::default(),
+            counters: ReceiverStatus::default(),
+            rereads: capabilities.rereads,
+        };
+        Self {
+            options,
+            capabilities,
+            state: Mutex::new(state),
+            driver: Notify::new(),
+            progress: Notify::new(),
+            stop: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+            tasks: context.tasks.clone(),
+        }
+    }
+
+    /// Changes the state, then brings the budget and the driver up to date.
+    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let bytes = state.window.bytes();
+        state.charge.set(bytes);
+        if state.plan() != state.driver_plan {
+            self.driver.notify_one();
+        }
+        result
+    }
+
+    /// Waits until `check` has an answer. Cancel-safe.
+    pub async fn wait_for<T>(&self, mut check: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let progress = pin!(self.progress.notified());
+            if let Some(answer) = check(&mut self.state.lock()) {
+                return answer;
+            }
+            progress.await;
+        }
+    }
+
+    pub fn settle_plainly(&self, tickets: &[Ticket], settlement: Settlement) -> Confirmation {
+        self.settle(tickets, settlement, |subscription, tags| subscription.settle(tags, settlement))
+    }
+
+    /// Takes the tickets off the books, and has `tell` pass their tags to the broker.
+    pub fn settle(
+        &self,
+        tickets: &[Ticket],
+        settlement: Settlement,
+        tell: impl FnOnce(&dyn Subscription, Vec<Tag>) -> Confirmation,
+    ) -> Confirmation {
+        let told = self.change(|state| {
+            let (subscription, tags) = state.subscription_of(tickets)?;
+            let holds = state.untrack(&tags);
+            let count = tags.len();
+            let generation = state.generation;
+            for &ticket in tickets.iter().filter(|ticket| ticket.generation == generation) {
+                state.window.handle_settled(ticket);
+            }
+            match settlement {
+                Settlement::Acknowledge => state.counters.acknowledged += count as u64,
+                Settlement::Release => state.window.handle_released(count),
+                Settlement::Return => {}
+            }
+            // Under the lock, so that the next fetch finds what was released.
+            Ok((tell(&*subscription, tags), holds, count < tickets.len()))
+        });
+        match told {
+            Ok((confirmation, holds, false)) if holds.is_empty() => confirmation,
+            // Letting go of a body is what gets it deleted, so that must follow the confirmation.
+            Ok((confirmation, holds, some_stale)) => self.detach(async move {
+                confirmation.await?;
+                drop(holds);
+                if some_stale { Err(stale()) } else { Ok(()) }
+            }),
+            Err(error) => Box::pin(async { Err(error) }),
+        }
+    }
+
+    pub async fn reread(&self, tickets: &[Ticket]) -> Result<Vec<Message>> {
+        let (subscription, tags) = self.state.lock().subscription_of(tickets)?;
+        if tags.len() < tickets.len() {
+            return Err(stale());
+        }
+        subscription.reread(tags).await
+    }
+
+    /// Runs `work` to its end, whether or not anybody waits for it.
+    pub fn detach(&self, work: impl Future<Output = Result<()>> + Send + 'static) -> Confirmation {
+        let task = self.tasks.spawn(work);
+        Box::pin(async { task.await.unwrap_or_else(|_| Err(Error::shutting_down())) })
+    }
+}
+
+impl State {
+    pub fn plan(&self) -> Plan {
+        let fetch = self.window.poll_fetch(self.charge.allowance());
+        Plan {
+            fetch: fetch.map(|fetch| (fetch.awaited, fetch.urgent)),
+            burying: !self.condemned.is_empty(),
+            acknowledging: !self.lazy.is_empty(),
+        }
+    }
+
+    /// The subscription, with the tags of those tickets that are its own. Stale if none is.
+    pub fn subscription_of(&self, tickets: &[Ticket]) -> Result<(Arc<dyn Subscription>, Vec<Tag>)> {
+        let mut tags = Vec::with_capacity(tickets.len());
+        tags.extend(tickets.iter().filter(|t| t.generation == self.generation).map(|t| t.tag));
+        match &self.link {
+            Some(Ok(subscription)) if tickets.is_empty() || !tags.is_empty() => {
+                Ok((subscription.clone(), tags))
+            }
+            _ => Err(stale()),
+        }
+    }
+
+    /// Marks a message that is not in the window for the dead-letter queue.
+    pub fn condemn(&mut self, mut held: Held, cause: Cause) {
+        // If the queue cannot take it now, it should not use up the room for good messages.
+        held.ticket.kept = !self.rereads;
+        self.window.hand_out(held.ticket);
+        let message = Some(held.message).filter(|_| held.ticket.kept);
+        self.condemned.push(Doomed { ticket: held.ticket, message, cause });
+    }
+
+    pub fn give_back(&mut self) {
+        let tags = self.window.give_back();
+        self.settle_unseen(tags, Settlement::Return);
+    }
+
+    /// Settles messages that no taker has seen. If that fails, the driver notices the loss.
+    pub fn settle_unseen(&mut self, tags: Vec<Tag>, settlement: Settlement) {
+        self.untrack(&tags);
+        if let (Some(Ok(subscription)), false) = (&self.link, tags.is_empty()) {
+            drop(subscription.settle(tags, settlement));
+        }
+    }
+
+    pub fn handle_loss(&mut self, cause: Error) {
+        self.link = Some(Err(cause));
+        self.generation += 1;
+        self.window.handle_loss();
+        self.tracked.clear();
+        self.condemned.clear();
+        self.lazy.clear();
+    }
+
+    fn untrack(&mut self, tags: &[Tag]) -> Vec<BodyHold> {
+        if self.tracked.is_empty() {
+            return Vec::new();
+        }
+        tags.iter().filter_map(|tag| self.tracked.remove(tag)?).collect()
+    }
+}

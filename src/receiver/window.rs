@@ -1,0 +1,410 @@
+//! The messages between a broker and their taker. No I/O.
+
+use std::collections::VecDeque;
+
+use super::prefetch::Prefetch;
+use crate::{
+    message::{Message, time},
+    provider::{Credit, Received, Tag},
+};
+
+/// The right to settle one fetched message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ticket {
+    pub(super) tag: Tag,
+    /// Which subscription fetched it.
+    pub(super) generation: u32,
+    pub(super) weight: u32,
+    /// Whether its weight counts against the budget until it is settled.
+    pub(super) kept: bool,
+}
+
+impl Ticket {
+    /// The message's weight when it was fetched.
+    pub fn weight(&self) -> usize {
+        self.weight as usize
+    }
+
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    fn kept_bytes(&self) -> usize {
+        if self.kept { self.weight() } else { 0 }
+    }
+}
+
+/// A message that its taker must settle.
+#[derive(Debug)]
+pub struct Held {
+    pub ticket: Ticket,
+    pub message: Message,
+    /// What its next delivery carries; 0 where the broker cannot tell.
+    pub delivery_count: u32,
+}
+
+impl Held {
+    pub(super) fn new(received: Received, generation: u32) -> Self {
+        let Received { tag, message, delivery_count } = received;
+        let weight = u32::try_from(message.weight()).unwrap_or(u32::MAX);
+        Self { ticket: Ticket { tag, generation, weight, kept: true }, message, delivery_count }
+    }
+
+    pub(super) fn has_expired(&self, now_millis: i64) -> bool {
+        self.message.expire_time.is_some_and(|expiry| time::millis(&expiry) <= now_millis)
+    }
+}
+
+/// What a taker asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    pub count: usize,
+    /// The most weight. The first message is given whatever it weighs.
+    pub bytes: usize,
+    /// The taker keeps the messages in memory until it settles them.
+    pub keep: bool,
+}
+
+/// A fetch that is due.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Fetch {
+    pub credit: Credit,
+    /// Somebody is waiting for it, so an empty broker is worth waiting on.
+    pub awaited: bool,
+    /// It must ask the broker even if that was empty a moment ago.
+    pub urgent: bool,
+    probe: u64,
+    epoch: u64,
+    released: usize,
+}
+
+pub(super) struct Window {
+    pub prefetch: Prefetch,
+    /// How many messages the taker asks for at once.
+    pub appetite: usize,
+    /// How many messages takers are waiting for.
+    pub demand: usize,
+    paused: bool,
+    waiting: VecDeque<Held>,
+    waiting_bytes: usize,
+    in_flight: usize,
+    in_flight_bytes: usize,
+    /// Set by a take and cleared by an empty fetch, so that a taker who has drained the broker and
+    /// is not waiting leaves new messages to its competitors.
+    topping_up: bool,
+    /// Released messages to fetch before any waiting one is given out, since they are older.
+    released: usize,
+    probes_asked: u64,
+    probes_answered: u64,
+    /// Rises when a fetch under way must be given back.
+    epoch: u64,
+}
+
+impl Window {
+    pub fn new(prefetch: Prefetch) -> Self {
+        Self {
+            prefetch,
+            appetite: 1,
+            demand: 0,
+            paused: false,
+            waiting: VecDeque::new(),
+            waiting_bytes: 0,
+            in_flight: 0,
+            in_flight_bytes: 0,
+            topping_up: false,
+            released: 0,
+            probes_asked: 0,
+            probes_answered: 0,
+            epoch: 0,
+        }
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// The weight of everything in memory.
+    pub fn bytes(&self) -> usize {
+        self.waiting_bytes + self.in_flight_bytes
+    }
+
+    pub fn count_and_threshold(&self) -> (usize, usize) {
+        self.prefetch.in_force(self.appetite.max(self.demand))
+    }
+
+    /// Whether waiting messages are held back for released ones.
+    pub fn is_reordering(&self) -> bool {
+        self.released > 0
+    }
+
+    /// The bytes that a fetch may bring, given the budget's `allowance`.
+    pub fn room(&self, allowance: usize) -> usize {
+        let room = allowance.min(self.prefetch.max_bytes.saturating_sub(self.waiting_bytes));
+        // With nothing in memory, one message at a time goes through whatever the others hold.
+        room.max(usize::from(self.bytes() == 0 && self.demand > 0))
+    }
+
+    pub fn poll_fetch(&self, allowance: usize) -> Option<Fetch> {
+        let awaited = self.waiting.len() < self.demand;
+        let appetite = self.appetite.max(self.demand);
+        let ahead = self.topping_up && self.prefetch.fetches_ahead(appetite, self.waiting.len());
+        let room = self.room(allowance);
+        let credit = if self.paused {
+            return None;
+        } else if self.released > 0 {
+            Credit { count: self.released, bytes: allowance.max(1) }
+        } else if (awaited || ahead) && room > 0 {
+            Credit { count: self.count_and_threshold().0, bytes: room }
+        } else {
+            return None;
+        };
+        Some(Fetch {
+            credit,
+            awaited,
+            urgent: ahead || self.released > 0 || self.probes_answered < self.probes_asked,
+            probe: self.probes_asked,
+            epoch: self.epoch,
+            released: self.released,
+        })
+    }
+
+    /// Adds what a fetch brought; `drained` if the broker had no more. Returns the messages that
+    /// must go back because the taker let go meanwhile.
+    pub fn handle_fetch(&mut self, fetch: Fetch, fetched: Vec<Held>, drained: bool) -> Vec<Tag> {
+        if fetch.epoch != self.epoch {
+            return fetched.iter().map(|held| held.ticket.tag).collect();
+        }
+        if drained {
+            self.probes_answered = fetch.probe;
+            self.topping_up &= !fetched.is_empty();
+        }
+        self.waiting_bytes += fetched.iter().map(|held| held.ticket.weight()).sum::<usize>();
+        if self.released == 0 {
+            self.waiting.extend(fetched);
+        } else {
+            let (first_time, again): (Vec<_>, Vec<_>) =
+                fetched.into_iter().partition(|held| held.delivery_count == 1);
+            again.into_iter().rev().for_each(|held| self.waiting.push_front(held));
+            self.waiting.extend(first_time);
+            self.released -= fetch.released.min(self.released);
+        }
+        Vec::new()
+    }
+
+    /// Asks whether the broker has more. See [`Self::is_drained_since`].
+    pub fn probe(&mut self) -> u64 {
+        self.probes_asked += 1;
+        self.probes_asked
+    }
+
+    /// Whether a fetch that began after `probe` took all that the broker had.
+    pub fn is_drained_since(&self, probe: u64) -> bool {
+        self.probes_answered >= probe
+    }
+
+    /// Gives out the next messages. Those that expired while they waited go to `expired`.
+    pub fn take(&mut self, ask: Ask, now_millis: i64, expired: &mut Vec<Held>) -> Vec<Held> {
+        let count = if self.is_reordering() { 0 } else { ask.count.min(self.waiting.len()) };
+        let mut taken = Vec::with_capacity(count);
+        let mut bytes = 0;
+        while taken.len() < count {
+            let fits = |next: &Held| taken.is_empty() || bytes + next.ticket.weight() <= ask.bytes;
+            if !self.waiting.front().is_some_and(fits) {
+                break;
+            }
+            let Some(mut held) = self.waiting.pop_front() else { break };
+            self.waiting_bytes -= held.ticket.weight();
+            self.topping_up = true;
+            if held.has_expired(now_millis) {
+                expired.push(held);
+            } else {
+                bytes += held.ticket.weight();
+                held.ticket.kept = ask.keep;
+                self.hand_out(held.ticket);
+                taken.push(held);
+            }
+        }
+        taken
+    }
+
+    /// Counts a message as in flight.
+    pub fn hand_out(&mut self, ticket: Ticket) {
+        self.in_flight += 1;
+        self.in_flight_bytes += ticket.kept_bytes();
+    }
+
+    pub fn handle_settled(&mut self, ticket: Ticket) {
+        self.in_flight -= 1;
+        self.in_flight_bytes -= ticket.kept_bytes();
+    }
+
+    /// Notes that delivered messages went back to the broker.
+    pub fn handle_released(&mut self, count: usize) {
+        if !self.paused && (self.topping_up || !self.waiting.is_empty()) {
+            self.released += count;
+        }
+    }
+
+    /// Puts a message that was given out first in line.
+    pub fn requeue(&mut self, held: Held) {
+        self.handle_settled(held.ticket);
+        self.waiting_bytes += held.ticket.weight();
+        self.waiting.push_front(held);
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        if paused && !self.paused {
+            self.epoch += 1;
+            self.released = 0;
+        }
+        self.paused = paused;
+    }
+
+    /// Empties the window of what has not been given out.
+    pub fn give_back(&mut self) -> Vec<Tag> {
+        self.epoch += 1;
+        self.topping_up = false;
+        self.released = 0;
+        self.waiting_bytes = 0;
+        std::mem::take(&mut self.waiting).into_iter().map(|held| held.ticket.tag).collect()
+    }
+
+    /// The subscription ended, and its messages are the broker's again.
+    pub fn handle_loss(&mut self) {
+        self.give_back();
+        self.in_flight = 0;
+        self.in_flight_bytes = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{proto, testing::seeded};
+
+    const PLENTY: usize = 1 << 30;
+
+    fn window(count: u32, threshold: u32) -> Window {
+        let setting =
+            proto::Prefetch { count: Some(count), threshold: Some(threshold), max_bytes: None };
+        Window::new(Prefetch::new(Some(setting)).unwrap())
+    }
+
+    fn held(tag: Tag) -> Held {
+        Held::new(Received { tag, message: Message::default(), delivery_count: 1 }, 0)
+    }
+
+    fn take(window: &mut Window, count: usize) -> Vec<Held> {
+        window.take(Ask { count, bytes: PLENTY, keep: true }, 0, &mut Vec::new())
+    }
+
+    /// Answers a waiting taker's fetch in full.
+    fn fill(window: &mut Window) {
+        window.demand = 1;
+        let fetch = window.poll_fetch(PLENTY).unwrap();
+        window.handle_fetch(fetch, (0..fetch.credit.count as Tag).map(held).collect(), false);
+        window.demand = 0;
+    }
+
+    #[test]
+    fn fetches_another_count_at_the_threshold() {
+        let mut window = window(5, 2);
+        assert_eq!(window.poll_fetch(PLENTY), None);
+        fill(&mut window);
+        take(&mut window, 2);
+        assert_eq!(window.poll_fetch(PLENTY), None);
+        take(&mut window, 1);
+        assert_eq!(window.poll_fetch(PLENTY).unwrap().credit.count, 5);
+    }
+
+    #[test]
+    fn one_and_zero_fetch_nothing_ahead() {
+        let mut window = window(1, 0);
+        fill(&mut window);
+        assert_eq!(take(&mut window, 9).len(), 1);
+        assert_eq!(window.poll_fetch(PLENTY), None);
+    }
+
+    #[test]
+    fn an_unset_count_follows_demand() {
+        let mut window = Window::new(Prefetch::new(None).unwrap());
+        assert_eq!(window.count_and_threshold(), (10, 5));
+        window.appetite = 100;
+        assert_eq!(window.count_and_threshold(), (200, 100));
+    }
+
+    #[test]
+    fn without_budget_only_an_empty_window_fetches() {
+        let mut window = window(5, 2);
+        window.demand = 1;
+        let fetch = window.poll_fetch(0).unwrap();
+        assert_eq!(fetch.credit.bytes, 1);
+        window.handle_fetch(fetch, vec![held(0)], false);
+        let ticket = take(&mut window, 1)[0].ticket;
+        assert_eq!(window.poll_fetch(0), None);
+        window.handle_settled(ticket);
+        assert!(window.poll_fetch(0).is_some());
+    }
+
+    #[test]
+    fn a_released_message_comes_before_the_prefetched() {
+        let mut window = window(5, 0);
+        fill(&mut window);
+        let mut first = take(&mut window, 1).remove(0);
+        window.handle_settled(first.ticket);
+        window.handle_released(1);
+        assert!(take(&mut window, 1).is_empty());
+        first.delivery_count = 2;
+        window.handle_fetch(window.poll_fetch(PLENTY).unwrap(), vec![first], false);
+        assert_eq!(take(&mut window, 1)[0].ticket.tag, 0);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        #[test]
+        fn gives_every_message_once_and_in_order(
+            count in 1..6u32,
+            steps in prop::collection::vec((0..6u8, 1..5usize), 0..80),
+        ) {
+            let mut window = window(count, count / 2);
+            let mut broker: BTreeSet<Tag> = (0..1000).collect();
+            let mut under_way = None;
+            let mut given = Vec::new();
+            for (step, n) in steps {
+                match (step, under_way.take()) {
+                    (0 | 1, Some((fetch, fetched))) => {
+                        broker.extend(window.handle_fetch(fetch, fetched, false));
+                    }
+                    (0 | 1, None) => {
+                        window.demand = n;
+                        under_way = window.poll_fetch(PLENTY).map(|fetch| {
+                            let tags = (0..fetch.credit.count).map(|_| broker.pop_first().unwrap());
+                            (fetch, tags.map(held).collect())
+                        });
+                    }
+                    (other, fetch) => {
+                        under_way = fetch;
+                        match other {
+                            2 => broker.extend(window.give_back()),
+                            3 => window.set_paused(n == 1),
+                            _ => given.extend(take(&mut window, n).iter().map(|held| held.ticket)),
+                        }
+                    }
+                }
+            }
+            prop_assert!(given.iter().map(|ticket| ticket.tag).eq(0..given.len() as Tag));
+            given.into_iter().for_each(|ticket| window.handle_settled(ticket));
+            window.give_back();
+            prop_assert_eq!((window.bytes(), window.in_flight()), (0, 0));
+        }
+    }
+}
