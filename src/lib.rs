@@ -23,3 +23,4 @@ pub mod state;
 #[cfg(test)]
 mod testing;
 pub mod transport;
+pub mod trigger;

@@ -1,0 +1,125 @@
+//! What a trigger leaves with brokers and the state store, and what a change would do to it.
+
+use std::sync::Arc;
+
+use super::{Triggers, dead_letters::replay_queue, handle::Handle, plan::Plan};
+use crate::{
+    error::{Reason, Result},
+    message::time,
+    proto::OpenJoin,
+    provider::{Backlog, SubscriptionSpec},
+    state::Change,
+};
+
+impl Triggers {
+    /// Up to `limit` open joins whose keys sort after `after`.
+    pub async fn open_joins(
+        &self,
+        trigger: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<OpenJoin>> {
+        let plan = self.handle(trigger).map_err(|error| error.at("trigger"))?.plan();
+        let joins = self.context.state.list_joins(trigger, after, limit).await?;
+        let describe = |(key, join): (String, crate::state::OpenJoin)| {
+            let destinations = |present: bool| {
+                let origins = plan.sources.iter().map(|source| &source.origin);
+                let chosen =
+                    origins.filter(|origin| join.sources.contains(&origin.source) == present);
+                chosen.map(|origin| origin.destination.to_string()).collect()
+            };
+            OpenJoin {
+                key,
+                open_time: Some(time::timestamp(join.opened)),
+                expire_time: join.expires.map(time::timestamp),
+                present: destinations(true),
+                missing: if join.winner.is_some() { Vec::new() } else { destinations(false) },
+            }
+        };
+        Ok(joins.into_iter().map(describe).collect())
+    }
+
+    pub(super) async fn has_open_joins(&self, trigger: &str) -> Result<bool> {
+        Ok(!self.context.state.list_joins(trigger, "", 1).await?.is_empty())
+    }
+
+    /// Refuses an update to `new` that would discard messages.
+    pub(super) async fn check_nothing_is_lost(&self, handle: &Handle, new: &Plan) -> Result<()> {
+        let old = handle.plan();
+        let refuse = |field: &str, loss: String| {
+            let message = format!("{loss}; let the trigger finish them, or set force");
+            Err(Reason::BacklogWouldBeLost.because(message).at(field))
+        };
+        for spec in abandoned(&old, new) {
+            let topic = &spec.destination;
+            let waiting = match &spec.durable {
+                Some(name) => {
+                    let durable = old.connection.provider.depth(topic).await?.map(|d| d.durable);
+                    let backlog = durable.into_iter().flatten().find(|(other, _)| other == name);
+                    backlog.map_or(0, |(_, count)| count)
+                }
+                None => {
+                    let feeds = handle.view.lock().feeds.clone();
+                    let own =
+                        feeds.iter().filter(|feed| feed.receiver.options().subscription == *spec);
+                    let statuses = own.map(|feed| feed.receiver.status());
+                    statuses.map(|status| u64::from(status.waiting + status.in_flight)).sum()
+                }
+            };
+            if waiting > 0 {
+                return refuse(
+                    "sources",
+                    format!("this would discard {waiting} messages from {topic}"),
+                );
+            }
+        }
+        let holds_parts = old.join.as_ref().is_some_and(|join| join.needs_all);
+        if holds_parts && reshapes(&old, new) && self.has_open_joins(&old.name).await? {
+            return refuse(
+                "join",
+                "this would turn the parts of open joins into dead letters".into(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Removes the subscriptions, replays, joins and history of a trigger that has ended.
+    pub(super) async fn discard_backlog(&self, plan: &Plan) -> Result<()> {
+        for source in &plan.sources {
+            plan.connection.discard(&source.subscription).await?;
+        }
+        self.context.state.commit(vec![Change::Forget { trigger: plan.name.clone() }]).await?;
+        plan.connection.purge(&replay_backlog(&plan.name)).await.map(drop)
+    }
+}
+
+pub fn replay_backlog(trigger: &str) -> Backlog {
+    Backlog { destination: replay_queue(trigger), durable: None, selector: None }
+}
+
+/// Whether joins opened under `old` cannot complete under `new`.
+pub fn reshapes(old: &Plan, new: &Plan) -> bool {
+    old.join.as_ref().is_some_and(|old| new.join.as_ref().is_none_or(|new| new.shape != old.shape))
+}
+
+/// The topic subscriptions of `old` whose messages `new` would not get.
+pub fn abandoned<'a>(old: &'a Plan, new: &Plan) -> Vec<&'a SubscriptionSpec> {
+    let continued = |spec: &SubscriptionSpec| {
+        let mut kept = new.sources.iter().map(|source| &source.subscription);
+        Arc::ptr_eq(&old.connection.provider, &new.connection.provider)
+            && kept.any(|kept| match spec.durable {
+                Some(_) => kept.destination == spec.destination && kept.durable == spec.durable,
+                None => kept == spec && Arc::ptr_eq(&old.connection, &new.connection),
+            })
+    };
+    let specs = old.sources.iter().map(|source| &source.subscription);
+    specs.filter(|spec| spec.destination.is_topic() && !continued(spec)).collect()
+}
+
+/// Creates a disabled trigger's durable subscriptions, so that they keep messages for it.
+pub async fn declare_subscriptions(plan: &Plan) -> Result<()> {
+    for source in plan.sources.iter().filter(|source| source.subscription.durable.is_some()) {
+        plan.connection.subscribe(&source.subscription).await?.close().await;
+    }
+    Ok(())
+}

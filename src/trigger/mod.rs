@@ -1,0 +1,327 @@
+//! Triggers: stored rules that run a service for each message of their sources.
+
+mod backlog;
+mod dead_letters;
+mod engine;
+mod handle;
+mod history;
+mod join;
+mod plan;
+mod record;
+mod retry;
+mod schedule;
+pub mod service;
+mod turns;
+mod watch;
+
+use std::{collections::BTreeMap, ops::Bound, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use parking_lot::{Mutex, RwLock};
+use prost::Message as _;
+use rustc_hash::FxHashMap;
+use tokio_util::sync::CancellationToken;
+
+pub use self::{dead_letters::Choice, record::Order};
+use self::{
+    handle::{Command, Handle},
+    plan::Plan,
+    record::Record,
+    service::Services,
+};
+use crate::{
+    context::Context,
+    definition::{self, check_etag, new_etag},
+    error::{Error, Reason, Result, quote},
+    proto::{self, Throttle},
+    receiver::{AckId, Lender, stale, stream::Loan},
+    state::Kind,
+};
+
+const MAX_TRIGGERS: usize = 20_000;
+const THROTTLE_SETTING: &str = "throttle";
+
+/// All triggers. The methods that change them are not cancel-safe.
+pub struct Triggers {
+    context: Context,
+    services: Arc<Services>,
+    directory: RwLock<Directory>,
+    throttle: Mutex<Throttle>,
+    /// Lets one change of the definitions run at a time.
+    changing: tokio::sync::Mutex<()>,
+    abort: CancellationToken,
+}
+
+#[derive(Default)]
+struct Directory {
+    by_name: BTreeMap<String, Arc<Handle>>,
+    /// Also has deleted triggers whose invocations are still running.
+    by_lender: FxHashMap<Lender, Arc<Handle>>,
+    draining: bool,
+}
+
+/// How a change is made.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    pub validate_only: bool,
+    /// Go ahead although messages are discarded.
+    pub force: bool,
+}
+
+impl Triggers {
+    /// Starts the stored triggers.
+    pub async fn load(context: Context, services: Arc<Services>) -> Result<Arc<Self>> {
+        let state = &*context.state;
+        let records = definition::load::<Record>(state, Kind::Trigger).await?;
+        let throttle =
+            definition::get(state, Kind::Setting, THROTTLE_SETTING).await?.unwrap_or_default();
+        services.throttle(throttle);
+        let triggers = Arc::new(Self {
+            context,
+            services,
+            directory: RwLock::default(),
+            throttle: Mutex::new(throttle),
+            changing: Default::default(),
+            abort: CancellationToken::new(),
+        });
+        let plan = |record: &Record| {
+            let unusable = |error| definition::unusable("trigger", &record.trigger.name, &error);
+            triggers.plan(&record.trigger).map_err(unusable)
+        };
+        let plans = records.iter().map(plan).collect::<Result<Vec<_>>>()?;
+        for (mut record, plan) in records.into_iter().zip(plans) {
+            record.handle_restart();
+            triggers.start(record, plan);
+        }
+        join_all(triggers.all().iter().map(|handle| handle.await_receivers())).await;
+        Ok(triggers)
+    }
+
+    pub fn services(&self) -> &Arc<Services> {
+        &self.services
+    }
+
+    /// A trigger's settings, as the start of another's.
+    pub fn template(&self, name: &str) -> Result<proto::Trigger> {
+        let mut trigger = self.handle(name)?.definition();
+        // Two triggers on one subscription would share its messages.
+        trigger.sources.iter_mut().for_each(|source| source.durable_subscription.clear());
+        Ok(proto::Trigger { name: String::new(), ..trigger })
+    }
+
+    pub async fn create(
+        &self,
+        trigger: proto::Trigger,
+        disabled: bool,
+        validate_only: bool,
+    ) -> Result<proto::Trigger> {
+        let trigger = stamped(trigger);
+        let plan = self.plan(&trigger)?;
+        let changing = self.changing.lock().await;
+        self.directory.read().check_room(&trigger.name)?;
+        if validate_only {
+            return Ok(trigger);
+        }
+        // A deleted trigger of this name may have left these.
+        let stale_joins = self.has_open_joins(&trigger.name).await?;
+        let replays =
+            plan.connection.provider.depth(&dead_letters::replay_queue(&trigger.name)).await;
+        let replays = replays.is_ok_and(|depth| depth.is_some_and(|depth| depth.messages > 0));
+        if disabled {
+            backlog::declare_subscriptions(&plan).await?;
+        }
+        let record = Record { trigger, disabled, stale_joins, replays, ..Default::default() };
+        definition::store(
+            &*self.context.state,
+            Kind::Trigger,
+            &plan.name,
+            Some(record.encode_to_vec()),
+        )
+        .await?;
+        let handle = self.start(record, plan);
+        drop(changing);
+        handle.await_receivers().await;
+        Ok(handle.describe())
+    }
+
+    pub fn get(&self, name: &str) -> Result<proto::Trigger> {
+        Ok(self.handle(name)?.describe())
+    }
+
+    /// Up to `limit` triggers whose names sort after `after`; of `package`, unless it is empty.
+    pub fn list(&self, package: &str, after: &str, limit: usize) -> Vec<proto::Trigger> {
+        let directory = self.directory.read();
+        let following =
+            directory.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        let listed = |handle: &&Arc<Handle>| {
+            package.is_empty() || handle.view.lock().record.trigger.package == package
+        };
+        following
+            .map(|(_, handle)| handle)
+            .filter(listed)
+            .take(limit)
+            .map(|h| h.describe())
+            .collect()
+    }
+
+    /// Replaces a trigger's definition with what `change` makes of it.
+    pub async fn update(
+        &self,
+        name: &str,
+        etag: &str,
+        change: impl FnOnce(&proto::Trigger) -> Result<proto::Trigger>,
+        manner: Manner,
+    ) -> Result<proto::Trigger> {
+        let _changing = self.changing.lock().await;
+        let handle = self.handle(name)?;
+        let (old, old_plan) = (handle.definition(), handle.plan());
+        check_etag(etag, &old.etag)?;
+        let trigger = stamped(proto::Trigger { name: old.name.clone(), ..change(&old)? });
+        let plan = self.plan(&trigger)?;
+        if !manner.force {
+            self.check_nothing_is_lost(&handle, &plan).await?;
+        }
+        if manner.validate_only {
+            return Ok(trigger);
+        }
+        if handle.view.lock().record.disabled {
+            backlog::declare_subscriptions(&plan).await?;
+        }
+        let reshaped = backlog::reshapes(&old_plan, &plan);
+        let edit = move |record: &mut Record| {
+            record.trigger = trigger;
+            record.stale_joins |= reshaped;
+            Ok(())
+        };
+        handle.change(Some(plan.clone()), edit).await?;
+        for spec in backlog::abandoned(&old_plan, &plan) {
+            old_plan.connection.discard(spec).await?;
+        }
+        Ok(handle.describe())
+    }
+
+    pub async fn order(&self, name: &str, order: Order) -> Result<proto::Trigger> {
+        let handle = self.handle(name)?;
+        handle.change(None, move |record| record.obey(order)).await?;
+        Ok(handle.describe())
+    }
+
+    pub async fn delete(&self, name: &str, etag: &str, discard_backlog: bool) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        let handle = self.handle(name)?;
+        check_etag(etag, &handle.definition().etag)?;
+        handle.command(Command::Delete).await?;
+        self.directory.write().by_name.remove(name);
+        self.services.changes.send_replace(());
+        // What is running may take long, but the rest ends at once.
+        let _ = tokio::time::timeout(Duration::from_millis(100), handle.ended.cancelled()).await;
+        if discard_backlog {
+            self.discard_backlog(&handle.plan()).await?;
+        }
+        Ok(())
+    }
+
+    pub fn throttle(&self) -> Throttle {
+        *self.throttle.lock()
+    }
+
+    pub async fn update_throttle(
+        &self,
+        change: impl FnOnce(&Throttle) -> Result<Throttle>,
+    ) -> Result<Throttle> {
+        let _changing = self.changing.lock().await;
+        let throttle = change(&self.throttle())?;
+        if throttle.max_total_concurrency == Some(0) {
+            let message = "give at least 1, or leave it unset for no cap";
+            return Err(Error::invalid("max_total_concurrency", message));
+        }
+        if throttle.concurrency_percent.is_some_and(|percent| !(1..=100).contains(&percent)) {
+            return Err(Error::invalid("concurrency_percent", "give 1 to 100"));
+        }
+        let value = Some(throttle.encode_to_vec());
+        definition::store(&*self.context.state, Kind::Setting, THROTTLE_SETTING, value).await?;
+        *self.throttle.lock() = throttle;
+        self.services.throttle(throttle);
+        self.all().iter().for_each(|handle| handle.wake.notify_one());
+        Ok(throttle)
+    }
+
+    /// Lends a running invocation's delivery for reading.
+    pub async fn lend(&self, id: AckId) -> Result<Loan> {
+        self.lender_of(id)?.command(|reply| Command::Lend(id.number, reply)).await
+    }
+
+    /// Restarts the handler timeout of a delivery's invocation.
+    pub async fn extend(&self, id: AckId, lease: Option<Duration>) -> Result<()> {
+        self.lender_of(id)?.command(|reply| Command::Extend(id.number, lease, reply)).await
+    }
+
+    /// Starts nothing new, and waits until what is running has finished. Cancel-safe.
+    pub async fn drain(&self) {
+        let handles: Vec<_> = {
+            let mut directory = self.directory.write();
+            directory.draining = true;
+            directory.by_lender.values().cloned().collect()
+        };
+        handles.iter().for_each(|handle| handle.draining.cancel());
+        join_all(handles.iter().map(|handle| handle.ended.cancelled())).await;
+    }
+
+    /// Ends all triggers at once. Unfinished messages go back to their brokers.
+    pub fn close(&self) {
+        self.abort.cancel();
+    }
+
+    fn plan(&self, trigger: &proto::Trigger) -> Result<Arc<Plan>> {
+        let plan = Plan::new(trigger, &self.context.connections)?;
+        plan.check_access(&self.services)?;
+        Ok(Arc::new(plan))
+    }
+
+    fn start(&self, record: Record, plan: Arc<Plan>) -> Arc<Handle> {
+        let name = plan.name.to_string();
+        let handle = engine::start(&self.context, &self.services, record, plan, self.abort.clone());
+        let mut directory = self.directory.write();
+        if directory.by_lender.len() > 2 * directory.by_name.len() {
+            directory.by_lender.retain(|_, handle| !handle.ended.is_cancelled());
+        }
+        directory.by_name.insert(name, handle.clone());
+        directory.by_lender.insert(handle.lender, handle.clone());
+        self.services.changes.send_replace(());
+        handle
+    }
+
+    fn handle(&self, name: &str) -> Result<Arc<Handle>> {
+        let found = self.directory.read().by_name.get(name).cloned();
+        found.ok_or_else(|| definition::unknown("trigger", name))
+    }
+
+    fn lender_of(&self, id: AckId) -> Result<Arc<Handle>> {
+        let found = self.directory.read().by_lender.get(&id.lender).cloned();
+        found.filter(|handle| !handle.ended.is_cancelled()).ok_or_else(stale)
+    }
+
+    fn all(&self) -> Vec<Arc<Handle>> {
+        self.directory.read().by_name.values().cloned().collect()
+    }
+}
+
+impl Directory {
+    fn check_room(&self, name: &str) -> Result<()> {
+        if self.draining {
+            Err(Error::shutting_down())
+        } else if self.by_name.contains_key(name) {
+            let message = format!("the trigger {} exists; update or delete it", quote(name));
+            Err(Reason::AlreadyExists.because(message).at("name"))
+        } else if self.by_name.len() >= MAX_TRIGGERS {
+            Err(Reason::TooMany.because(format!("there are {MAX_TRIGGERS} triggers; delete some")))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Drops what is output only, and gives the definition a new etag.
+fn stamped(trigger: proto::Trigger) -> proto::Trigger {
+    proto::Trigger { etag: new_etag(), status: None, ..trigger }
+}

@@ -1,0 +1,240 @@
+//! A trigger's definition, checked and compiled.
+
+use std::{sync::Arc, time::Duration};
+
+use prost::Message as _;
+
+use super::{
+    history::{Detection, digest, optional_service},
+    join::Join,
+    retry::Retry,
+    service::Services,
+};
+use crate::{
+    connection::{Connection, Connections},
+    error::{Error, Reason, Result},
+    filter::{Filter, Subject},
+    message::{Destination, MAX_BATCH, Message, check_name, dead_letter::Origin, time},
+    proto::{self, AckMode},
+    provider::SubscriptionSpec,
+    receiver::{DEFAULT_LEASE, Tuning, ack_mode, subscription_spec},
+};
+
+const MAX_SOURCES: usize = 32;
+const MAX_RULES: usize = 64;
+const MAX_CONCURRENCY: u32 = 10_000;
+const MAX_DEFINITION_BYTES: usize = 256 << 10;
+const DEFAULT_MONITOR_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Plan {
+    pub name: Arc<str>,
+    pub connection: Arc<Connection>,
+    pub sources: Vec<Source>,
+    rules: Vec<Rule>,
+    pub ack_mode: AckMode,
+    pub tuning: Tuning,
+    pub concurrency: usize,
+    pub batch_size: usize,
+    pub batch_wait: Option<Duration>,
+    pub retry: Retry,
+    pub join: Option<Join>,
+    pub detection: Option<Detection>,
+    pub execute_user: String,
+    pub suspend_on_error: bool,
+    pub monitor: Option<Arc<str>>,
+    pub monitor_interval: Duration,
+    pub handler_timeout: Duration,
+    pub dead_letter_unmatched: bool,
+}
+
+pub struct Source {
+    pub subscription: SubscriptionSpec,
+    pub origin: Arc<Origin>,
+}
+
+struct Rule {
+    service: Arc<str>,
+    filter: Option<Filter>,
+}
+
+impl Plan {
+    pub fn new(trigger: &proto::Trigger, connections: &Connections) -> Result<Self> {
+        check_name(&trigger.name).map_err(|error| error.at("name"))?;
+        optional_service("package", &trigger.package)?;
+        if trigger.encoded_len() > MAX_DEFINITION_BYTES {
+            let message =
+                format!("the definition is over {MAX_DEFINITION_BYTES} bytes; shorten it");
+            return Err(Reason::LimitExceeded.because(message));
+        }
+        let connection = connections.get(&trigger.connection)?.clone();
+        let sources = sources(trigger, &connection)?;
+        let labels = sources.iter().map(|source| source.origin.source.clone()).collect();
+        let ack_mode = ack_mode(trigger.ack_mode)?;
+        let detection = trigger.duplicate_detection.clone().unwrap_or_default();
+        let monitor_interval = trigger.resource_monitor_interval;
+        let plan = Self {
+            name: trigger.name.as_str().into(),
+            rules: each("rules", &trigger.rules, MAX_RULES, Rule::new)?,
+            ack_mode,
+            tuning: Tuning::new(trigger.prefetch, trigger.max_deliveries)?,
+            concurrency: up_to("max_concurrency", trigger.max_concurrency, MAX_CONCURRENCY)?,
+            batch_size: up_to("batch_size", trigger.batch_size, MAX_BATCH as u32)?,
+            batch_wait: time::duration("batch_wait", trigger.batch_wait)?,
+            retry: Retry::new(trigger.retry.unwrap_or_default(), connection.transacted)
+                .map_err(|error| error.at("retry"))?,
+            join: Join::new(&trigger.join.clone().unwrap_or_default(), labels)
+                .map_err(|error| error.at("join"))?,
+            detection: Detection::new(&detection, ack_mode)
+                .map_err(|error| error.at("duplicate_detection"))?,
+            execute_user: check_user(&trigger.execute_user)?,
+            suspend_on_error: trigger.suspend_on_error,
+            monitor: optional_service(
+                "resource_monitor_service",
+                &trigger.resource_monitor_service,
+            )?,
+            monitor_interval: time::duration("resource_monitor_interval", monitor_interval)?
+                .unwrap_or(DEFAULT_MONITOR_INTERVAL),
+            handler_timeout: time::duration("handler_timeout", trigger.handler_timeout)?
+                .unwrap_or(DEFAULT_LEASE),
+            dead_letter_unmatched: trigger.dead_letter_unmatched,
+            sources,
+            connection,
+        };
+        plan.check_combinations()?;
+        Ok(plan)
+    }
+
+    fn check_combinations(&self) -> Result<()> {
+        let (batches, transacted) = (self.batch_size > 1, self.connection.transacted);
+        let refusal = if batches && self.join.is_some() {
+            ("batch_size", "batches cannot go with an AND or XOR join; set this to 1")
+        } else if batches && transacted {
+            ("batch_size", "batches cannot go with a transacted connection; set this to 1")
+        } else if !batches && self.batch_wait.is_some() {
+            ("batch_wait", "there are no batches to wait for; raise batch_size or clear this")
+        } else if transacted && self.ack_mode != AckMode::Client {
+            ("ack_mode", "a transaction acknowledges when it commits; set this to CLIENT")
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(refusal.0, refusal.1))
+    }
+
+    /// Checks that the execute user may run every service.
+    pub fn check_access(&self, services: &Services) -> Result<()> {
+        let resolver = self.detection.as_ref().and_then(|detection| detection.resolver.as_ref());
+        let mut all = self.services().chain(resolver).chain(&self.monitor);
+        all.try_for_each(|service| services.check_user(service, &self.execute_user))
+    }
+
+    /// The services of the routing rules.
+    pub fn services(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.rules.iter().map(|rule| &rule.service)
+    }
+
+    pub fn is_serial(&self) -> bool {
+        self.concurrency == 1
+    }
+
+    /// The service of the first rule that holds for one of `messages`, or why a filter failed.
+    pub fn route<'a>(
+        &self,
+        messages: impl Iterator<Item = (&'a Message, &'a Destination)>,
+    ) -> Result<Option<&Arc<str>>, String> {
+        if let Some(Rule { service, filter: None }) = self.rules.first() {
+            return Ok(Some(service));
+        }
+        let subjects: Vec<_> =
+            messages.map(|(message, from)| Subject::new(message, from)).collect();
+        for (index, Rule { service, filter }) in self.rules.iter().enumerate() {
+            let Some(filter) = filter else { return Ok(Some(service)) };
+            // One part that the filter holds for is enough, whatever it makes of the others.
+            let mut failure = None;
+            for subject in &subjects {
+                match filter.holds(subject) {
+                    Ok(true) => return Ok(Some(service)),
+                    Ok(false) => {}
+                    Err(cause) => failure = Some(cause),
+                }
+            }
+            if let Some(cause) = failure {
+                return Err(format!("the filter of rules[{index}] failed: {cause}"));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Rule {
+    fn new(rule: &proto::RoutingRule) -> Result<Self> {
+        check_name(&rule.service).map_err(|error| error.at("service"))?;
+        let filter = Filter::compile(&rule.filter).map_err(|error| error.at("filter"))?;
+        Ok(Self { service: rule.service.as_str().into(), filter })
+    }
+}
+
+fn sources(trigger: &proto::Trigger, connection: &Connection) -> Result<Vec<Source>> {
+    let mut earlier: Vec<SubscriptionSpec> = Vec::new();
+    each("sources", &trigger.sources, MAX_SOURCES, |source| {
+        let proto::Source { destination, selector, durable_subscription, non_durable } = source;
+        let mut spec = subscription_spec(connection, destination, selector, durable_subscription)?;
+        let siblings: Vec<_> =
+            earlier.iter().filter(|e| e.destination == spec.destination).collect();
+        if *non_durable && (spec.durable.is_some() || !spec.destination.is_topic()) {
+            let message = "this is only for a topic with no durable_subscription; clear it";
+            return Err(Error::invalid("non_durable", message));
+        }
+        if spec.destination.is_topic() && !non_durable {
+            spec.durable.get_or_insert_with(|| match siblings.len() {
+                0 => format!("trigger.{}", trigger.name),
+                n => format!("trigger{}.{}", n + 1, trigger.name),
+            });
+        }
+        let same_backlog =
+            |other: &SubscriptionSpec| spec.durable.is_some() && other.durable == spec.durable;
+        if siblings.iter().any(|other| other.selector == spec.selector || same_backlog(other)) {
+            let message = "an earlier source takes the same messages; remove one, or give them \
+                           different selectors and subscriptions";
+            return Err(Error::invalid("destination", message));
+        }
+        let mut origin = Origin::new(spec.destination.clone());
+        if let Some(selector) = &spec.selector {
+            origin.source = format!("{} {}", origin.source, &digest([selector.text()])[..16]);
+        }
+        earlier.push(spec.clone());
+        Ok(Source { subscription: spec, origin: Arc::new(origin) })
+    })
+}
+
+/// Converts 1 to `limit` items of a repeated field.
+fn each<A, B>(
+    field: &str,
+    items: &[A],
+    limit: usize,
+    mut convert: impl FnMut(&A) -> Result<B>,
+) -> Result<Vec<B>> {
+    if !(1..=limit).contains(&items.len()) {
+        return Err(Error::invalid(field, format!("give 1 to {limit} {field}")));
+    }
+    let convert =
+        |(index, item)| convert(item).map_err(|error| error.at(format!("{field}[{index}]")));
+    items.iter().enumerate().map(convert).collect()
+}
+
+/// A count that is 1 when unset.
+fn up_to(field: &str, value: u32, limit: u32) -> Result<usize> {
+    if value > limit {
+        return Err(Error::invalid(field, format!("give at most {limit}")));
+    }
+    Ok(value.max(1) as usize)
+}
+
+fn check_user(user: &str) -> Result<String> {
+    if user.len() > 128 || user.contains(char::is_control) {
+        return Err(Error::invalid(
+            "execute_user",
+            "give up to 128 bytes with no control characters",
+        ));
+    }
+    Ok(user.to_owned())
+}
