@@ -3,6 +3,7 @@
 //! The binary is a thin shell over this library. To add a broker, implement
 //! [`provider::Provider`].
 
+pub mod api;
 pub mod backoff;
 pub mod body;
 pub mod budget;
@@ -19,6 +20,7 @@ pub mod proto;
 pub mod provider;
 pub mod receiver;
 pub mod selector;
+pub mod server;
 pub mod state;
 #[cfg(test)]
 mod testing;

@@ -1,18 +1,14 @@
 //! The API's messages as JSON and YAML, with the protos' field names.
 
-use std::sync::LazyLock;
-
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
+use prost_reflect::{DynamicMessage, MessageDescriptor, SerializeOptions};
 use serde::{Serialize, Serializer};
 
 use super::failure::{Context, Result};
-use crate::proto::DESCRIPTORS;
+use crate::proto;
 
 /// The descriptor of a message of the API, such as `Trigger`.
 pub fn descriptor(name: &str) -> Result<MessageDescriptor> {
-    static POOL: LazyLock<Option<DescriptorPool>> =
-        LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).ok());
-    let found = POOL.as_ref().and_then(|p| p.get_message_by_name(&format!("triggerd.v1.{name}")));
+    let found = proto::descriptor(name);
     found.ok_or_else(|| format!("this build has no description of {name}").into())
 }
 

@@ -7,6 +7,7 @@ mod failure;
 mod framing;
 mod receive;
 mod send;
+mod serve;
 mod signals;
 mod terminal;
 mod trigger;
@@ -33,6 +34,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the server
+    Serve(serve::Args),
     /// Send files, standard input or text, and print the messages' ids
     Send(Box<send::Args>),
     /// Write messages to standard output or a file, then acknowledge them
@@ -47,6 +50,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { server, command } = Cli::parse();
     let result = match command {
+        Command::Serve(args) => serve::run(args),
         Command::Send(args) => run_client(send::run(&server, *args)),
         Command::Receive(args) => run_client(receive::run(&server, args)),
         Command::Trigger(args) => run_client(trigger::run(&server, *args)),

@@ -1,0 +1,111 @@
+use std::collections::VecDeque;
+
+use async_stream::try_stream;
+use futures_util::StreamExt;
+use tonic::{Request, Response, Streaming};
+
+use super::{Api, Reply, Responses, first_and_rest};
+use crate::{
+    error::{Error, Reason, Result},
+    message::{Destination, MAX_FRAME_WEIGHT, Message},
+    producer::Sending,
+    proto::{producer_service_server::ProducerService, send_stream_request::Frame, *},
+};
+
+/// How many requests of a Publish call may wait for their confirmation.
+const MAX_PIPELINED: usize = 4096;
+
+impl Api {
+    async fn begin_send(
+        &self,
+        connection: &str,
+        destination: &str,
+        messages: Vec<Message>,
+    ) -> Result<Sending> {
+        let connection = self.context.connections.get(connection)?;
+        let destination = Destination::parse_field(destination)?;
+        if messages.iter().map(|message| message.id.len().max(64)).sum::<usize>() > MAX_FRAME_WEIGHT
+        {
+            let message = "their ids would not fit in one response; send fewer at once";
+            return Err(Reason::LimitExceeded.because(message).at("messages"));
+        }
+        self.context.producer.send(connection, &destination, messages).await
+    }
+}
+
+#[tonic::async_trait]
+impl ProducerService for Api {
+    type PublishStream = Responses<PublishResponse>;
+
+    async fn send(&self, request: Request<SendRequest>) -> Reply<SendResponse> {
+        let SendRequest { connection, destination, messages } = request.into_inner();
+        let sending = self.begin_send(&connection, &destination, messages).await?;
+        sending.confirmation.await?;
+        Ok(Response::new(SendResponse { message_ids: sending.ids }))
+    }
+
+    async fn publish(
+        &self,
+        request: Request<Streaming<PublishRequest>>,
+    ) -> Reply<Self::PublishStream> {
+        enum Event {
+            Confirmed(Result<()>),
+            Read(Option<Result<PublishRequest>>),
+        }
+        let api = self.clone();
+        let mut requests = self.until_stopped(super::requests(request));
+        let responses = try_stream! {
+            let mut sent: VecDeque<Sending> = VecDeque::new();
+            // Reported only after the confirmations of everything before it.
+            let mut ending: Option<Result<()>> = None;
+            while ending.is_none() || !sent.is_empty() {
+                let (reading, waiting) = (ending.is_none() && sent.len() < MAX_PIPELINED, !sent.is_empty());
+                let event = tokio::select! {
+                    biased;
+                    result = async { (&mut sent[0].confirmation).await }, if waiting => Event::Confirmed(result),
+                    request = requests.next(), if reading => Event::Read(request),
+                };
+                match event {
+                    Event::Confirmed(result) => {
+                        result?;
+                        let message_ids = sent.pop_front().map(|sending| sending.ids).unwrap_or_default();
+                        yield PublishResponse { message_ids };
+                    }
+                    Event::Read(Some(Ok(PublishRequest { connection, destination, messages }))) => {
+                        match api.begin_send(&connection, &destination, messages).await {
+                            Ok(sending) => sent.push_back(sending),
+                            Err(error) => ending = Some(Err(error)),
+                        }
+                    }
+                    Event::Read(end) => ending = Some(end.transpose().map(drop)),
+                }
+            }
+            ending.transpose()?;
+        };
+        Ok(super::respond(responses))
+    }
+
+    async fn request(&self, request: Request<RequestRequest>) -> Reply<RequestResponse> {
+        Ok(Response::new(self.consumers.request(request.into_inner()).await?))
+    }
+
+    async fn send_stream(
+        &self,
+        request: Request<Streaming<SendStreamRequest>>,
+    ) -> Reply<SendStreamResponse> {
+        let (first, rest) = first_and_rest(self.until_stopped(super::requests(request))).await?;
+        let Some(Frame::Open(open)) = first.frame else {
+            return Err(Error::invalid("open", "send Open first").into());
+        };
+        let connection = self.context.connections.get(&open.connection)?;
+        let empty = || Error::invalid("frame", "give a chunk or Finish");
+        let frames = rest.map(move |request| request?.frame.ok_or_else(empty));
+        Ok(Response::new(self.context.producer.upload(connection, open, frames).await?))
+    }
+
+    async fn get_upload(&self, request: Request<GetUploadRequest>) -> Reply<GetUploadResponse> {
+        let GetUploadRequest { connection, upload_id } = request.into_inner();
+        let connection = self.context.connections.get(&connection)?;
+        Ok(Response::new(self.context.producer.upload_status(connection, &upload_id).await?))
+    }
+}

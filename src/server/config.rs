@@ -1,0 +1,182 @@
+//! The configuration file.
+
+use std::{
+    collections::BTreeMap,
+    fmt::{self, Display},
+    fs::File,
+    marker::PhantomData,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::LazyLock,
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use regex::{Captures, Regex};
+use serde::{Deserialize, Deserializer, de};
+
+use crate::{
+    error::{Error, Reason, Result},
+    message::check_name,
+    transport::Address,
+};
+
+const LEAST_BUDGET: ByteSize = ByteSize::mib(8);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Relative to the file.
+    pub data_dir: Option<Text<PathBuf>>,
+    pub listen: Option<Text<Addresses>>,
+    pub http_listen: Option<Text<Address>>,
+    pub allow_remote: bool,
+    pub memory_budget: Option<Text<MemoryBudget>>,
+    pub drain_timeout: Option<Text<humantime::Duration>>,
+    pub connections: BTreeMap<Text<Name>, ConnectionConfig>,
+    pub services: BTreeMap<Text<Name>, ServiceConfig>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConnectionConfig {
+    pub url: Text<BrokerUrl>,
+    pub transaction: Option<Text<Transaction>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServiceConfig {
+    /// The execute users that may call it; anyone if absent.
+    pub allow: Option<Vec<String>>,
+}
+
+/// A value that is written as text, in which `${NAME}` stands for an environment variable.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Text<T>(pub T);
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(pub String);
+
+/// One or more, separated by commas.
+pub struct Addresses(pub Vec<Address>);
+
+pub struct MemoryBudget(pub usize);
+
+pub enum BrokerUrl {
+    Embedded,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transaction {
+    None,
+    Local,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let name = path.display();
+        let unreadable = |cause| Error::io(Reason::InvalidArgument, format!("read {name}"), &cause);
+        let file = File::open(path).map_err(unreadable)?;
+        // A snippet could show a secret on a neighbouring line.
+        let options = serde_saphyr::options! { with_snippet: false };
+        let config: Option<Self> = serde_saphyr::from_reader_with_options(file, options)
+            .map_err(|cause| Reason::InvalidArgument.because(format!("{name}: {cause}")))?;
+        let mut config = config.unwrap_or_default();
+        if let (Some(Text(dir)), Some(beside)) = (&mut config.data_dir, path.parent()) {
+            *dir = beside.join(&dir);
+        }
+        Ok(config)
+    }
+
+    pub fn drain_timeout(&self) -> Duration {
+        // Kubernetes allows 30 s by default.
+        self.drain_timeout.as_ref().map_or(Duration::from_secs(25), |timeout| *timeout.0)
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor<T>(PhantomData<T>);
+        impl<T: FromStr<Err: Display>> de::Visitor<'_> for Visitor<T> {
+            type Value = Text<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("text")
+            }
+
+            // Failing in here is what gives the error this value's line.
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Text<T>, E> {
+                expand(text).map_err(E::custom)?.parse().map(Text).map_err(E::custom)
+            }
+        }
+        deserializer.deserialize_string(Visitor(PhantomData))
+    }
+}
+
+/// Fills in environment variables after parsing, so that no value can change the file's structure.
+fn expand(text: &str) -> Result<String, String> {
+    static VARIABLE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\$(\$?)\{([A-Za-z0-9_]+)\}").expect("a valid pattern"));
+    let mut missing = None;
+    let expanded = VARIABLE.replace_all(text, |found: &Captures| match &found[1] {
+        "$" => found[0][1..].to_owned(),
+        _ => std::env::var(&found[2]).unwrap_or_else(|cause| {
+            missing = Some(format!("cannot use ${{{}}}: {cause}", &found[2]));
+            String::new()
+        }),
+    });
+    missing.map_or_else(|| Ok(expanded.into_owned()), Err)
+}
+
+impl FromStr for Name {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        check_name(text).map(|()| Self(text.to_owned()))
+    }
+}
+
+impl FromStr for Addresses {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.split(',').map(|address| address.trim().parse()).collect::<Result<_>>().map(Self)
+    }
+}
+
+impl FromStr for MemoryBudget {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<ByteSize>() {
+            Ok(size) if size >= LEAST_BUDGET => Ok(Self(size.as_u64() as usize)),
+            _ => Err(format!("give a memory budget of at least {LEAST_BUDGET}, such as 64MiB")),
+        }
+    }
+}
+
+impl FromStr for BrokerUrl {
+    type Err = &'static str;
+
+    /// The error leaves the URL out, since it may hold a password.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "embedded" | "embedded:" | "embedded://" => Ok(Self::Embedded),
+            _ => Err("no provider takes this URL; the embedded broker's is embedded://"),
+        }
+    }
+}
+
+impl FromStr for Transaction {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "none" => Ok(Self::None),
+            "local" => Ok(Self::Local),
+            "xa" => Err("XA transactions are not supported; use local, or duplicate detection"),
+            _ => Err("give a transaction of none or local"),
+        }
+    }
+}

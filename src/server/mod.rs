@@ -1,0 +1,94 @@
+//! The server: read the configuration, wire the parts, start and drain.
+
+mod config;
+mod data_dir;
+mod listener;
+mod parts;
+
+use std::{path::PathBuf, time::Duration};
+
+use futures_util::{Stream, StreamExt};
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
+use tonic_health::ServingStatus;
+
+use self::{config::Config, data_dir::DataDir, listener::Listener, parts::Parts};
+use crate::{
+    api::{self, probes},
+    error::Result,
+    transport::{Address, DEFAULT_ADDRESS},
+};
+
+const DEFAULT_DATA_DIR: &str = "triggerd-data";
+const DEFAULT_HTTP_ADDRESS: &str = "127.0.0.1:7421";
+/// How long clients get to read their last responses.
+const LAST_RESPONSES: Duration = Duration::from_millis(500);
+
+/// What the command line can set. Each overrides the configuration file.
+#[derive(Default)]
+pub struct Options {
+    pub config: Option<PathBuf>,
+    pub data_dir: Option<PathBuf>,
+    pub listen: Vec<Address>,
+    pub http_listen: Option<Address>,
+    pub allow_remote: bool,
+}
+
+/// Serves until the first of `signals`, then drains. A second one cuts the drain short.
+pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) -> Result<()> {
+    let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    let data_dir = options.data_dir.or(config.data_dir.take().map(|dir| dir.0));
+    let data_dir = DataDir::lock(&data_dir.unwrap_or(DEFAULT_DATA_DIR.into()))?;
+
+    let listen = Some(options.listen).filter(|addresses| !addresses.is_empty());
+    let listen = listen.or(config.listen.take().map(|addresses| addresses.0.0));
+    let mut http_listen =
+        options.http_listen.or(config.http_listen.take().map(|address| address.0));
+    // A server that is moved off its usual port is likely to run beside one that is not.
+    if listen.is_none() && http_listen.is_none() {
+        http_listen = Some(DEFAULT_HTTP_ADDRESS.parse()?);
+    }
+    let mut listeners = Vec::new();
+    for address in listen.unwrap_or(vec![DEFAULT_ADDRESS.parse()?]) {
+        listeners
+            .push(Listener::bind(&address, options.allow_remote || config.allow_remote).await?);
+    }
+    // The probes tell nothing secret, and the kubelet calls them from outside the pod.
+    let http = match &http_listen {
+        Some(address) => Some(Listener::bind(address, true).await?),
+        None => None,
+    };
+
+    let parts = Parts::open(&config, &data_dir).await?;
+    let (routes, health) = parts.api.clone().routes()?;
+    api::report_health(&health, ServingStatus::Serving).await;
+    let (draining, stopped) = (CancellationToken::new(), &parts.api.stopped);
+    let mut serving = JoinSet::new();
+    if let Some(listener) = http {
+        tracing::info!(address = %listener.address(), "serving HTTP");
+        serving.spawn(listener.serve_http(probes::router(draining.clone()), stopped.clone()));
+    }
+    for listener in listeners {
+        tracing::info!(address = %listener.address(), "serving gRPC");
+        serving.spawn(listener.serve_grpc(
+            routes.clone(),
+            parts.api.context.budget.clone(),
+            stopped.clone(),
+        ));
+    }
+
+    signals.next().await;
+    tracing::info!("draining");
+    draining.cancel();
+    api::report_health(&health, ServingStatus::NotServing).await;
+    tokio::select! {
+        drained = timeout(config.drain_timeout(), parts.drain()) => if drained.is_err() {
+            tracing::warn!("invocations are still running; their messages will be delivered again");
+        },
+        _ = signals.next() => {}
+    }
+    parts.close().await;
+    let _ = timeout(LAST_RESPONSES, serving.join_all()).await;
+    tracing::info!("stopped");
+    Ok(())
+}

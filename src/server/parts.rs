@@ -1,0 +1,111 @@
+//! Building the server's parts from the configuration, and taking them down in order.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::{task::JoinHandle, time::timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    config::{BrokerUrl, Config, Text, Transaction},
+    data_dir::DataDir,
+};
+use crate::{
+    api::Api,
+    body::{Bodies, Directory},
+    budget::{Budget, DEFAULT_BUDGET},
+    connection::{Connection, Connections, DEFAULT_CONNECTION, holder_of},
+    consumer::Consumers,
+    context::Context,
+    error::Result,
+    producer::Producer,
+    provider::{Provider, embedded::Embedded},
+    state::Local,
+    trigger::{
+        Triggers,
+        service::{Access, Services},
+    },
+};
+
+/// How long consumers' clients get to settle what they hold. Unlike a running invocation, a held
+/// delivery may be one that its client has forgotten.
+const CONSUMER_GRACE: Duration = Duration::from_secs(3);
+/// How long the last settlements get, in case a broker is away.
+const CLOSE_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Parts {
+    pub api: Api,
+    providers: Vec<Arc<dyn Provider>>,
+    collector: JoinHandle<()>,
+}
+
+impl Parts {
+    /// Opens the stores, which blocks, and starts the stored consumers and triggers.
+    pub async fn open(config: &Config, dir: &DataDir) -> Result<Self> {
+        let budget = Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |b| b.0.0));
+        let state = Arc::new(Local::open(&dir.state())?);
+        let embedded: Arc<dyn Provider> = Arc::new(Embedded::open(&dir.broker())?);
+        let holders = vec![holder_of(embedded.clone()), state.clone()];
+        let bodies =
+            Bodies::new(Arc::new(Directory::open(&dir.bodies())?), holders, budget.clone());
+        let connect = |name: &str, url: &BrokerUrl, transacted: bool| match url {
+            BrokerUrl::Embedded => {
+                let (provider, bodies) = (embedded.clone(), Some(bodies.clone()));
+                Connection { name: name.to_owned(), provider, bodies, transacted }
+            }
+        };
+        let configured = config.connections.iter().map(|(Text(name), connection)| {
+            connect(
+                &name.0,
+                &connection.url.0,
+                connection.transaction == Some(Text(Transaction::Local)),
+            )
+        });
+        let default = connect(DEFAULT_CONNECTION, &BrokerUrl::Embedded, false);
+        let context = Context {
+            connections: Connections::new([default].into_iter().chain(configured)),
+            state,
+            producer: Producer::new(budget.clone()),
+            budget,
+            tasks: TaskTracker::new(),
+        };
+        let access = config.services.iter().map(|(Text(name), service)| {
+            (name.0.clone(), Access { allow: service.allow.clone(), has_endpoint: false })
+        });
+        let services = Services::new(access.collect());
+        let api = Api {
+            consumers: Consumers::load(context.clone()).await?,
+            triggers: Triggers::load(context.clone(), services).await?,
+            context,
+            stopped: CancellationToken::new(),
+        };
+        let collector = tokio::spawn(bodies.run(api.stopped.clone()));
+        Ok(Self { api, providers: vec![embedded], collector })
+    }
+
+    /// Takes no more messages, and waits for what clients and services have in hand. They can
+    /// still send and settle. Cancel-safe.
+    pub async fn drain(&self) {
+        let _ = tokio::join!(
+            self.api.triggers.drain(),
+            timeout(CONSUMER_GRACE, self.api.consumers.drain())
+        );
+    }
+
+    /// Ends the calls, gives back what is unsettled, and closes the stores.
+    pub async fn close(self) {
+        let Api { context, consumers, triggers, stopped } = self.api;
+        triggers.close();
+        let _ = timeout(CLOSE_GRACE, consumers.close()).await;
+        stopped.cancel();
+        context.tasks.close();
+        if timeout(CLOSE_GRACE, async { tokio::join!(self.collector, context.tasks.wait()) })
+            .await
+            .is_err()
+        {
+            tracing::warn!("closing with work unfinished; its messages stay unacknowledged");
+        }
+        join_all(self.providers.iter().map(|provider| provider.close())).await;
+        context.state.close().await;
+    }
+}
