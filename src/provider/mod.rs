@@ -7,6 +7,7 @@
 //! Methods that return a [`Confirmation`] start their work before they return, in call order, and
 //! never block. The caller bounds how much is under way.
 
+pub mod conformance;
 pub mod embedded;
 mod types;
 

@@ -1,13 +1,14 @@
 //! The thread that wins space back. It deletes spent segments, and rewrites those that are mostly
 //! waste once they have stopped draining. It sleeps without a timer when there is nothing to win.
 
-use std::{io, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
 use super::{
     files::SegmentName,
     rewrite::{Survivors, delete, rewrite},
+    segments::Segment,
     shared::Shared,
     write::Write,
 };
@@ -21,11 +22,24 @@ struct Seen {
     live: u64,
 }
 
+impl Seen {
+    fn of(segment: &Segment) -> Self {
+        let Segment { size, written, live, .. } = *segment;
+        Self { name: segment.file.name, size, written, live }
+    }
+
+    /// A segment that is still draining or filling is not worth copying yet.
+    fn is_much_like(&self, before: &Self) -> bool {
+        before.live.saturating_sub(self.live) <= before.live / 16
+            && self.size - before.size <= self.size / 64
+    }
+}
+
 pub struct Cleaner {
     shared: Arc<Shared>,
     previous: FxHashMap<u64, Seen>,
-    /// The live bytes that a segment had when it last proved not worth rewriting.
-    reviewed: FxHashMap<u64, u64>,
+    /// Each segment as it was when it last proved not worth rewriting.
+    reviewed: FxHashMap<u64, Seen>,
 }
 
 impl Cleaner {
@@ -65,44 +79,37 @@ impl Cleaner {
                     self.shared.with(|state| state.segments.by_id.remove(&name.id));
             }
         }
-        let seen = self.look();
+        let mut seen = self.look();
         let previous =
             std::mem::replace(&mut self.previous, seen.iter().map(|s| (s.name.id, *s)).collect());
         self.reviewed.retain(|id, _| self.previous.contains_key(id));
         let urgent = self.shared.inbox.lock().refusal.is_some();
-        let (mut again, mut untouched) = (false, 0);
-        for (position, segment) in seen.iter().enumerate() {
-            if position < untouched || !self.may_be_wasteful(segment) {
+        let (mut again, mut next) = (false, 0);
+        while let Some(&segment) = seen.get(next) {
+            let (at, id) = (next, segment.name.id);
+            next += 1;
+            if !self.may_be_wasteful(&segment) {
                 continue;
             }
-            let is_quiet = previous.get(&segment.name.id).is_some_and(|before| {
-                before.live.saturating_sub(segment.live) <= before.live / 16
-                    && segment.size - before.size <= segment.size / 64
-            });
-            if !is_quiet && !urgent {
+            if !urgent && !previous.get(&id).is_some_and(|before| segment.is_much_like(before)) {
                 again = true;
                 continue;
             }
             let needed = Survivors::of(&self.shared, &[segment.name]).bytes();
             if needed > segment.size / 2 {
-                self.reviewed.insert(segment.name.id, segment.live);
-            } else if position + 1 == seen.len() {
-                let mut write = Write::default();
-                write.seals = true;
-                let _ = self.shared.enqueue(write).blocking_recv();
-                again |= self.shared.with(|state| state.segments.active) != segment.name.id;
+                self.reviewed.insert(id, segment);
+            } else if next == seen.len() {
+                again |= self.seal(id);
             } else {
-                let sealed = &seen[untouched..seen.len() - 1];
-                let run = match urgent {
-                    true => std::slice::from_ref(segment),
-                    false => self.with_small_neighbours(sealed, position - untouched, needed),
-                };
-                let names: Vec<_> = run.iter().map(|segment| segment.name).collect();
-                if let Some((id, live)) = rewrite(&self.shared, &names)? {
-                    self.reviewed.insert(id, live);
-                    untouched = seen.partition_point(|s| Some(&s.name) <= names.last());
-                    again = true;
-                }
+                let sealed = &seen[..seen.len() - 1];
+                let run = if urgent { at..next } else { self.with_neighbours(sealed, at, needed) };
+                let names: Vec<_> = seen[run.clone()].iter().map(|seen| seen.name).collect();
+                let Some(id) = rewrite(&self.shared, &names)? else { continue };
+                let new = self.shared.with(|state| state.segments.by_id.get(&id).map(Seen::of));
+                self.reviewed.extend(new.map(|new| (id, new)));
+                next = run.start + 1;
+                seen.splice(run, new);
+                again = true;
             }
         }
         if urgent && self.shared.files.has_room_for_sends()? {
@@ -113,12 +120,15 @@ impl Cleaner {
     }
 
     fn look(&self) -> Vec<Seen> {
-        self.shared.with(|state| {
-            let segments = state.segments.in_log_order().into_iter();
-            segments
-                .map(|s| Seen { name: s.file.name, size: s.size, written: s.written, live: s.live })
-                .collect()
-        })
+        self.shared.with(|state| state.segments.in_log_order().into_iter().map(Seen::of).collect())
+    }
+
+    /// Has the writer move on from the active segment, and says whether it could.
+    fn seal(&self, id: u64) -> bool {
+        let mut write = Write::default();
+        write.seals = true;
+        let _ = self.shared.enqueue(write).blocking_recv();
+        self.shared.with(|state| state.segments.active) != id
     }
 
     fn small(&self) -> u64 {
@@ -130,17 +140,13 @@ impl Cleaner {
         let reviewed = self.reviewed.get(&segment.name.id);
         segment.size >= self.small()
             && segment.live <= segment.size.max(segment.written) / 2
-            && reviewed.is_none_or(|&live| segment.live < live - live / 4)
+            && reviewed
+                .is_none_or(|then| segment.size > then.size || segment.live < then.live * 3 / 4)
     }
 
     /// Adds neighbours no larger than twice the result so far. That keeps the files few, and
     /// copies a message only a few times.
-    fn with_small_neighbours<'a>(
-        &self,
-        sealed: &'a [Seen],
-        at: usize,
-        mut bytes: u64,
-    ) -> &'a [Seen] {
+    fn with_neighbours(&self, sealed: &[Seen], at: usize, mut bytes: u64) -> Range<usize> {
         let mut joins = |neighbour: &&Seen| {
             let fits = neighbour.size <= self.small().max(2 * bytes)
                 && bytes + neighbour.size <= self.shared.limits.segment_bytes / 2;
@@ -149,6 +155,6 @@ impl Cleaner {
         };
         let before = sealed[..at].iter().rev().take_while(&mut joins).count();
         let after = sealed[at + 1..].iter().take_while(&mut joins).count();
-        &sealed[at - before..=at + after]
+        at - before..at + 1 + after
     }
 }

@@ -79,7 +79,11 @@ impl Files {
             opened => opened?,
         };
         // Its preamble is the spare copy of the salt, for when the only segment's is damaged.
-        reserve.write(&[&record::preamble(salt)], 0)?;
+        let mut start = [0; PREAMBLE];
+        reserve.read(&mut start, 0)?;
+        if start[..] != record::preamble(salt) {
+            reserve.write(&[&record::preamble(salt)], 0)?;
+        }
         reserve.sync()?;
         disk.sync()?;
         Ok(Self { disk, salt, reserve_bytes, reserve: Mutex::new(reserve) })
@@ -91,6 +95,17 @@ impl Files {
 
     pub fn segment(&self, name: SegmentName, file: Arc<dyn File>) -> Arc<SegmentFile> {
         Arc::new(SegmentFile { name, file, stamper: Stamper::new(self.salt, name.id) })
+    }
+
+    /// Opens a segment, and mends its preamble if that is damaged.
+    pub fn open_segment(&self, name: SegmentName) -> io::Result<Arc<SegmentFile>> {
+        let (file, mut start) = (self.disk.open(&name.log())?, [0; PREAMBLE]);
+        file.read(&mut start, 0)?;
+        if start[..] != self.preamble() {
+            self.set_aside(&name.log(), 0, &start);
+            file.write(&[&self.preamble()], 0)?;
+        }
+        Ok(self.segment(name, file))
     }
 
     /// Makes a file that appears whole or not at all. The caller syncs the directory.
@@ -149,10 +164,6 @@ impl Files {
         let bytes = segment.file.read_all()?;
         let found = scan(&bytes, segment.stamper, sealed);
         let name = segment.name.log();
-        if !bytes.starts_with(&self.preamble()) {
-            self.set_aside(&name, 0, &bytes[..PREAMBLE.min(bytes.len())]);
-            segment.file.write(&[&self.preamble()], 0)?;
-        }
         for stretch in &found.damage {
             self.set_aside(&name, stretch.start, &bytes[stretch.clone()]);
         }

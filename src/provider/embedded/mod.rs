@@ -18,6 +18,7 @@ mod cleaner;
 mod cursor;
 mod disk;
 mod entries;
+mod fetch;
 mod files;
 mod inspect;
 mod queue;
@@ -31,6 +32,8 @@ mod shared;
 mod state;
 mod subscription;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod write;
 mod writer;
 

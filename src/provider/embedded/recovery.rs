@@ -5,8 +5,9 @@ use std::{collections::HashSet, io, sync::Arc};
 use super::{
     catalog,
     disk::Disk,
-    files::{Files, INDEX, RESERVE, SegmentName, TEMPORARY},
+    files::{Files, INDEX, RESERVE, SegmentFile, SegmentName, TEMPORARY},
     record::{self, PREAMBLE, VERSION},
+    scan::Scan,
     segments::Segment,
     shared::Limits,
     state::State,
@@ -60,8 +61,9 @@ fn read_salt(disk: &dyn Disk, names: &[String]) -> Result<u64> {
     Ok(salt.unwrap_or_else(rand::random))
 }
 
-/// Deletes what a crash left half done, and returns the segments in the log's order.
-fn tidy(files: &Files, names: &[String]) -> io::Result<Vec<SegmentName>> {
+/// Deletes what a crash left half done, and returns the sealed segments in the log's order and
+/// the active one.
+fn tidy(files: &Files, names: &[String]) -> io::Result<(Vec<SegmentName>, SegmentName)> {
     let mut found: Vec<_> = names.iter().filter_map(|name| SegmentName::parse(name)).collect();
     found.sort_unstable_by_key(|name| (name.first, std::cmp::Reverse(name.id)));
     let mut segments: Vec<SegmentName> = Vec::new();
@@ -72,22 +74,23 @@ fn tidy(files: &Files, names: &[String]) -> io::Result<Vec<SegmentName>> {
             segments.push(name);
         }
     }
+    let active = segments.pop_if(|last| *last == SegmentName::original(last.id));
     let indexes: HashSet<_> = segments.iter().map(SegmentName::index).collect();
     for name in names {
         if name.ends_with(TEMPORARY) || name.ends_with(INDEX) && !indexes.contains(name) {
             files.disk.remove(name)?;
         }
     }
-    if segments.last().is_none_or(|last| *last != SegmentName::original(last.id)) {
-        let name = SegmentName::original(segments.iter().map(|s| s.id).max().unwrap_or(0) + 1);
-        files.with_reserve(|| files.publish(&name.log(), |_| Ok(())))?;
-        segments.push(name);
+    if let Some(active) = active {
+        return Ok((segments, active));
     }
-    Ok(segments)
+    let active = SegmentName::original(segments.iter().map(|s| s.id).max().unwrap_or(0) + 1);
+    files.with_reserve(|| files.publish(&active.log(), |_| Ok(())))?;
+    Ok((segments, active))
 }
 
 fn replay(files: &Files, names: &[String]) -> io::Result<(State, Tail)> {
-    let segments = tidy(files, names)?;
+    let (sealed, active) = tidy(files, names)?;
     let mut state = State::default();
     for id in names.iter().filter_map(|name| catalog::parse_name(name)) {
         let (topic, subscriber) = catalog::load(files, id)?;
@@ -95,28 +98,26 @@ fn replay(files: &Files, names: &[String]) -> io::Result<(State, Tail)> {
     }
     files.disk.sync()?;
 
+    // The active segment is read whole, so it goes first, while the index takes no memory.
+    let active = files.open_segment(active)?;
+    let Scan { summary, end, .. } = files.scan(&active, false)?;
+    active.file.truncate(end as u64)?;
+    // After a kill, the last records may be in the page cache only.
+    active.file.sync()?;
+
     let now = time::now_millis();
-    let mut tail = None;
-    for &name in &segments {
-        let segment = files.segment(name, files.disk.open(&name.log())?);
-        let summary: Summary = if Some(&name) == segments.last() {
-            let found = files.scan(&segment, false)?;
-            // After a kill, the last records may be in the page cache only.
-            segment.file.truncate(found.end as u64)?;
-            segment.file.sync()?;
-            files.remove_if_present(&name.index())?;
-            found.summary
-        } else {
-            files.summary(&segment)?
-        };
-        let size = segment.file.size()?;
-        state.segments.insert(Segment::new(segment.clone(), size));
-        state.segments.active = name.id;
-        state.apply(name.id, summary.notes(), now);
-        tail = Some(Tail { segment, summary, end: size as u32, last_sequence: 0 });
+    let mut apply = |segment: &Arc<SegmentFile>, summary: &Summary| {
+        state.segments.insert(Segment::new(segment.clone(), segment.file.size()?));
+        state.apply(segment.name.id, summary.notes(), now);
+        io::Result::Ok(())
+    };
+    for name in sealed {
+        let segment = files.open_segment(name)?;
+        apply(&segment, &files.summary(&segment)?)?;
     }
+    apply(&active, &summary)?;
+    state.segments.active = active.name.id;
     state.sweep_queues();
-    let tail = tail.ok_or(io::ErrorKind::NotFound)?;
     let last_sequence = state.segments.last_sequence();
-    Ok((state, Tail { last_sequence, ..tail }))
+    Ok((state, Tail { segment: active, summary, end: end as u32, last_sequence }))
 }

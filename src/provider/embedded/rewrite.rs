@@ -120,8 +120,8 @@ impl Output {
     }
 }
 
-/// Returns the new segment's id and live bytes, or `None` if the disk has no room for it.
-pub fn rewrite(shared: &Shared, run: &[SegmentName]) -> io::Result<Option<(u64, u64)>> {
+/// Returns the new segment's id, or `None` if the disk has no room for it.
+pub fn rewrite(shared: &Shared, run: &[SegmentName]) -> io::Result<Option<u64>> {
     let (Some(first), Some(last)) = (run.first(), run.last()) else { return Ok(None) };
     let old: Vec<_> = run.iter().map(|name| name.id).collect();
     let (id, as_of, inputs, marked) = shared.with(|state| {
@@ -150,10 +150,10 @@ pub fn rewrite(shared: &Shared, run: &[SegmentName]) -> io::Result<Option<(u64, 
     let Some(output) = written else { return Ok(None) };
     shared.sync_directory().map_err(io::Error::other)?;
     files.write_index(name, &output.summary);
-    let live = switch(shared, &output, &survivors, marked.into_keys().collect());
+    switch(shared, &output, &survivors, marked.into_keys().collect());
     shared.with(|state| state.segments.replace(&old, id, as_of));
     delete(shared, run)?;
-    Ok(Some((id, live)))
+    Ok(Some(id))
 }
 
 /// Finds the survivors' records, and the marks to keep: the survivors' own counts, and those on
@@ -236,14 +236,14 @@ fn copy(
     output.flush().map(|()| output)
 }
 
-/// Points the survivors at the new segment, and returns its live bytes.
-fn switch(shared: &Shared, output: &Output, survivors: &Survivors, marks_on: BTreeSet<u64>) -> u64 {
+/// Points the survivors at the new segment.
+fn switch(shared: &Shared, output: &Output, survivors: &Survivors, marks_on: BTreeSet<u64>) {
     let id = output.segment.name.id;
     let mut segment =
         Segment { marks_on, ..Segment::new(output.segment.clone(), output.end.into()) };
     segment.add(&output.slots, 0);
     shared.with(|state| state.segments.insert(segment));
-    let Some(sequences) = &survivors.sequences else { return 0 };
+    let Some(sequences) = &survivors.sequences else { return };
     let is_copied = |claim: &&Survivor| {
         output.slots.binary_search_by_key(&claim.sequence(), |slot| slot.sequence).is_ok()
     };
@@ -251,18 +251,18 @@ fn switch(shared: &Shared, output: &Output, survivors: &Survivors, marks_on: BTr
         let backlog = survivors.backlogs[damaged.backlog as usize].0;
         shared.with(|state| state.remove(backlog, [damaged.tag]));
     }
-    let move_backlog = |(backlog, _): &(u64, Address)| {
+    for (backlog, _) in &survivors.backlogs {
         shared.with(|state| {
-            let entries = &mut state.backlogs.get_mut(backlog)?.entries;
+            let Some(queue) = state.backlogs.get_mut(backlog) else { return };
             let lanes = (0..LANES).map(|lane| record::lane_tags(lane, sequences));
-            let bytes: u64 = lanes.map(|tags| entries.relocate(tags, id, &output.slots)).sum();
-            let segment = state.segments.by_id.get_mut(&id)?;
-            segment.written += bytes;
-            segment.live += bytes;
-            Some(bytes)
-        })
-    };
-    survivors.backlogs.iter().filter_map(move_backlog).sum()
+            let moved = lanes.map(|tags| queue.entries.relocate(tags, id, &output.slots));
+            let bytes: u64 = moved.sum();
+            state.segments.by_id.entry(id).and_modify(|segment| {
+                segment.written += bytes;
+                segment.live += bytes;
+            });
+        });
+    }
 }
 
 /// Deletes segments durably. If one might come back, the marks on it would have to stay, so a

@@ -8,9 +8,9 @@ use std::{
 use async_trait::async_trait;
 
 use super::{
-    entries::Located,
+    fetch::Fetch,
     queue::{Link, Queue, not_held},
-    reader::{Allowance, Found, Plan, SEARCH_STEP, discard},
+    reader::{Found, Plan, discard},
     shared::Shared,
     write::Write,
 };
@@ -31,32 +31,9 @@ pub struct Attached {
     pub selector: Option<Selector>,
 }
 
-/// Messages that a fetch is reading. Those left in it when it is dropped can be fetched again.
-struct Picked<'a> {
-    by: &'a Attached,
-    wanted: Vec<Located>,
-}
-
-impl Drop for Picked<'_> {
-    fn drop(&mut self) {
-        if self.wanted.is_empty() {
-            return;
-        }
-        let tags = self.wanted.iter().map(|found| found.tag);
-        // An error means that the subscription has ended, which gave everything back.
-        let _ = match self.by.selector {
-            None => self.by.give_back(tags.collect()),
-            Some(_) => self.by.with(|queue| {
-                queue.cursors.entry(self.by.link.id).and_modify(|cursor| cursor.revisit(tags));
-                Ok(())
-            }),
-        };
-    }
-}
-
 impl Attached {
     /// Runs `change` on the backlog. A failure ends the subscription.
-    fn with<T>(&self, change: impl FnOnce(&mut Queue) -> Result<T>) -> Result<T> {
+    pub fn with<T>(&self, change: impl FnOnce(&mut Queue) -> Result<T>) -> Result<T> {
         self.or_end(self.shared.with(|state| change(state.attached(&self.link)?)))
     }
 
@@ -69,7 +46,7 @@ impl Attached {
         self.shared.request_cleaning();
     }
 
-    fn give_back(&self, mut tags: Vec<Tag>) -> Result<()> {
+    pub fn give_back(&self, mut tags: Vec<Tag>) -> Result<()> {
         self.shared.with(|state| {
             state.attached(&self.link)?.let_go(&self.link, &mut tags);
             state.restore(self.link.backlog, &tags);
@@ -90,62 +67,6 @@ impl Attached {
             Ok(()) => self.shared.submit(write),
             Err(error) => Box::pin(async { Err(error) }),
         }
-    }
-
-    /// Chooses the next messages to read; `None` if more fall due first. Without a selector they
-    /// are held at once. With one they stay ready for others until they are known to match.
-    fn pick(&self, credit: Credit) -> Result<Option<(Picked<'_>, Plan)>> {
-        let now = time::now_millis();
-        self.shared.with(|state| {
-            let queue = state.attached(&self.link)?;
-            if !queue.promote(now) {
-                return Ok(None);
-            }
-            let (mut allowance, mut wanted) = (Allowance::new(credit), Vec::new());
-            if let Some(cursor) = queue.cursors.get_mut(&self.link.id) {
-                cursor.advance(&queue.entries, |found| {
-                    allowance.take_unread(&found).then(|| wanted.push(found)).is_some()
-                });
-            } else {
-                let ready = queue.entries.ready(0..=Tag::MAX);
-                wanted.extend(ready.take_while(|found| allowance.take_unread(found)));
-                queue.hold(&self.link, wanted.iter().map(|found| found.tag));
-            }
-            let plan = Plan::of(&state.segments, &wanted);
-            Ok(Some((Picked { by: self, wanted }, plan)))
-        })
-    }
-
-    /// Reads what was picked, and keeps as much of it as matches and fits the credit.
-    async fn read(
-        &self,
-        mut picked: Picked<'_>,
-        plan: Plan,
-        credit: Credit,
-    ) -> Result<Vec<Received>> {
-        let found = plan.messages(&self.shared, self.selector.as_ref()).await?;
-        discard(&self.shared, self.link.backlog, &picked.wanted, &found);
-        let mut allowance = Allowance::new(credit);
-        let mut received = Vec::with_capacity(found.len().min(credit.count));
-        for (wanted, found) in std::mem::take(&mut picked.wanted).into_iter().zip(found) {
-            let Found::Message(message) = found else { continue };
-            if allowance.take(message.weight()) {
-                let delivery_count = u32::from(wanted.entry.deliveries) + 1;
-                received.push(Received { tag: wanted.tag, message, delivery_count });
-            } else {
-                picked.wanted.push(wanted);
-            }
-        }
-        if self.selector.is_some() && !received.is_empty() {
-            let tags = received.iter().map(|received| received.tag);
-            let held = self.with(|queue| Ok(queue.hold(&self.link, tags)))?;
-            let mut held = held.into_iter().peekable();
-            received.retain_mut(|received| {
-                let ours = held.next_if(|&(tag, _)| tag == received.tag);
-                ours.inspect(|&(_, count)| received.delivery_count = u32::from(count) + 1).is_some()
-            });
-        }
-        self.link.ended.get().map_or(Ok(received), |cause| Err(cause.clone()))
     }
 }
 
@@ -172,23 +93,7 @@ impl Subscription for Attached {
 
     /// Cancel-safe.
     async fn fetch(&self, credit: Credit) -> Result<Vec<Received>> {
-        let mut step = credit;
-        loop {
-            if let Some((picked, plan)) = self.pick(step)? {
-                if picked.wanted.is_empty() {
-                    return Ok(Vec::new());
-                }
-                let received = self.or_end(self.read(picked, plan, credit).await)?;
-                if !received.is_empty() {
-                    return Ok(received);
-                }
-                if self.selector.is_some() {
-                    let count = step.count.saturating_mul(4).min(SEARCH_STEP.count);
-                    step = Credit { count, ..SEARCH_STEP };
-                }
-            }
-            tokio::task::yield_now().await;
-        }
+        self.or_end(Fetch::new(self, credit).run().await)
     }
 
     fn count_delivery(&self, tags: Vec<Tag>) -> Confirmation {
