@@ -42,7 +42,7 @@ async fn held_survivors_move_with_their_tags_and_counts() {
     fill(&broker, "q", 0..2000).await;
     let (subscription, held) = hold(&broker, "q").await;
     let (kept, done): (Vec<_>, Vec<_>) =
-        held.into_iter().partition(|held| number(&held.message) % 400 == 0);
+        held.into_iter().partition(|held| number(&held.message).is_multiple_of(400));
     subscription.count_delivery(tags(&kept)).await.unwrap();
     acknowledge(&subscription, &done).await;
     clean(&broker).await.unwrap();
