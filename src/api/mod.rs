@@ -25,7 +25,7 @@ use crate::{
     consumer::Consumers,
     context::Context,
     error::{Error, Reason, Result},
-    message::MAX_SENT_BODY,
+    message::MAX_REQUEST_BYTES,
     proto::{
         self, consumer_service_server::ConsumerServiceServer,
         destination_service_server::DestinationServiceServer,
@@ -34,9 +34,6 @@ use crate::{
     },
     trigger::Triggers,
 };
-
-/// For requests that carry messages. Others keep gRPC's usual 4 MiB.
-pub const MAX_REQUEST_BYTES: usize = MAX_SENT_BODY + (1 << 20);
 
 const SERVICES: [&str; 5] = [
     ProducerServiceServer::<Api>::NAME,

@@ -26,6 +26,8 @@ pub const RESERVED_PREFIX: &str = "triggerd_";
 pub const MAX_INLINE_BODY: usize = 3 << 20;
 /// A larger body is sent as a stream.
 pub const MAX_SENT_BODY: usize = 16 << 20;
+/// For requests and outcomes that carry messages. Others keep gRPC's usual 4 MiB.
+pub const MAX_REQUEST_BYTES: usize = MAX_SENT_BODY + (1 << 20);
 /// A client's headers and properties together.
 pub const MAX_HEADER_BYTES: usize = 64 << 10;
 /// What a send leaves free for reserved properties, so that its dead letter fits the broker too.

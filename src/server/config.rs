@@ -1,10 +1,11 @@
 //! The configuration file.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fmt::{self, Display},
     fs::File,
     marker::PhantomData,
+    num::NonZeroU32,
     path::{Path, PathBuf},
     str::FromStr,
     sync::LazyLock,
@@ -12,6 +13,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use http::{HeaderName, HeaderValue};
 use regex::{Captures, Regex};
 use serde::{Deserialize, Deserializer, de};
 
@@ -19,6 +21,7 @@ use crate::{
     error::{Error, Reason, Result},
     message::check_name,
     transport::Address,
+    trigger::service::{DEFAULT_IN_FLIGHT, Endpoint, EndpointUrl},
 };
 
 const LEAST_BUDGET: ByteSize = ByteSize::mib(8);
@@ -33,7 +36,9 @@ pub struct Config {
     pub allow_remote: bool,
     pub memory_budget: Option<Text<MemoryBudget>>,
     pub drain_timeout: Option<Text<humantime::Duration>>,
+    #[serde(deserialize_with = "or_empty")]
     pub connections: BTreeMap<Text<Name>, ConnectionConfig>,
+    #[serde(deserialize_with = "or_empty")]
     pub services: BTreeMap<Text<Name>, ServiceConfig>,
 }
 
@@ -47,12 +52,17 @@ pub struct ConnectionConfig {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ServiceConfig {
+    /// Workers serve it if absent.
+    pub url: Option<Text<EndpointUrl>>,
+    pub max_in_flight: Option<NonZeroU32>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub headers: HashMap<Text<HeaderName>, Text<HeaderValue>>,
     /// The execute users that may call it; anyone if absent.
     pub allow: Option<Vec<String>>,
 }
 
 /// A value that is written as text, in which `${NAME}` stands for an environment variable.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Text<T>(pub T);
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,7 +96,30 @@ impl Config {
         if let (Some(Text(dir)), Some(beside)) = (&mut config.data_dir, path.parent()) {
             *dir = beside.join(&dir);
         }
+        for (Text(Name(service)), settings) in &config.services {
+            if settings.url.is_none()
+                && (settings.max_in_flight.is_some() || !settings.headers.is_empty())
+            {
+                let message =
+                    format!("{name}: services.{service} has settings for an endpoint but no url");
+                return Err(Reason::InvalidArgument.because(message));
+            }
+        }
         Ok(config)
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = Endpoint> {
+        self.services.iter().filter_map(|(Text(Name(service)), settings)| {
+            let headers =
+                settings.headers.iter().map(|(name, value)| (name.0.clone(), value.0.clone()));
+            Some(Endpoint {
+                service: service.as_str().into(),
+                url: settings.url.clone()?.0,
+                max_in_flight: settings.max_in_flight.map_or(DEFAULT_IN_FLIGHT, NonZeroU32::get)
+                    as usize,
+                headers: headers.collect(),
+            })
+        })
     }
 
     pub fn drain_timeout(&self) -> Duration {
@@ -112,6 +145,13 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
         }
         deserializer.deserialize_string(Visitor(PhantomData))
     }
+}
+
+/// A section whose entries are all commented out is null to YAML.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    section: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(section).map(Option::unwrap_or_default)
 }
 
 /// Fills in environment variables after parsing, so that no value can change the file's structure.

@@ -70,7 +70,10 @@ impl Parts {
             tasks: TaskTracker::new(),
         };
         let access = config.services.iter().map(|(Text(name), service)| {
-            (name.0.clone(), Access { allow: service.allow.clone(), has_endpoint: false })
+            (
+                name.0.clone(),
+                Access { allow: service.allow.clone(), has_endpoint: service.url.is_some() },
+            )
         });
         let services = Services::new(access.collect());
         let api = Api {
@@ -79,6 +82,10 @@ impl Parts {
             context,
             stopped: CancellationToken::new(),
         };
+        for endpoint in config.endpoints() {
+            let serving = endpoint.run(api.triggers.clone());
+            api.context.tasks.spawn(api.stopped.clone().run_until_cancelled_owned(serving));
+        }
         let collector = tokio::spawn(bodies.run(api.stopped.clone()));
         Ok(Self { api, providers: vec![embedded], collector })
     }

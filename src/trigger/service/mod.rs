@@ -3,6 +3,7 @@
 //! A trigger asks for slots, is sent [`Slots`] when a worker has some, and fills them with
 //! invocations. A configured endpoint is a worker that runs inside the server.
 
+mod endpoint;
 mod pool;
 mod work;
 mod worker;
@@ -19,11 +20,17 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use self::pool::{Grant, Pool, Want};
-pub use self::worker::{Attachment, Call, Slots, Worker};
+pub use self::{
+    endpoint::{Endpoint, EndpointUrl},
+    worker::{Attachment, Call, Slots, Worker},
+};
 use crate::{
     error::{Reason, Result, quote},
     proto::{InvocationKind, Outcome, Throttle},
 };
+
+/// How many invocations a worker or endpoint runs at once, unless it says otherwise.
+pub const DEFAULT_IN_FLIGHT: u32 = 100;
 
 /// What a trigger wants of a service.
 #[derive(Clone, Debug, PartialEq)]

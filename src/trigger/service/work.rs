@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::oneshot;
 use tokio_util::task::TaskTracker;
 
-use super::{Services, Worker};
+use super::{DEFAULT_IN_FLIGHT, Services, Worker};
 use crate::{
     error::{Error, Reason, Result},
     message::check_name,
@@ -18,7 +18,6 @@ use crate::{
 };
 
 const MAX_SERVICES: usize = 1000;
-const DEFAULT_IN_FLIGHT: u32 = 100;
 const MAX_IN_FLIGHT: u32 = 100_000;
 /// Smaller frames than the limit let the worker start while the next is encoded.
 const FRAME_BYTES: usize = 512 << 10;

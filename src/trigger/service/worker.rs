@@ -140,6 +140,11 @@ impl Worker {
         refusal
     }
 
+    /// Whether a trigger is still waiting for this invocation's outcome.
+    pub fn is_pending(&self, invocation_id: &str) -> bool {
+        invocation_id.parse().is_ok_and(|number| self.state.lock().pending.contains_key(&number))
+    }
+
     /// Ends one invocation without an outcome.
     pub fn give_up(&self, invocation_id: &str, answer: Answer) {
         let pending = invocation_id.parse().ok().and_then(|n| self.state.lock().pending.remove(&n));
