@@ -1,0 +1,95 @@
+//! The 1 KiB messages that every contestant gets, and the check that all of them arrive.
+//!
+//! A message's id is a number in its body, so that no broker pays for a header and no client for
+//! a hash table.
+
+use std::{collections::VecDeque, ops::Range, sync::LazyLock, time::Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+
+use crate::measure::Latencies;
+
+pub type Ids = Range<u64>;
+
+const BODY_BYTES: usize = 1024;
+const ID_DIGITS: Range<usize> = 7..19;
+/// Reading the clock for every delivery would cost more than checking it.
+const TIMED_EVERY: u64 = 16;
+
+/// An order in JSON. The fields that a filter reads come last, behind everything it must skip.
+static TEMPLATE: LazyLock<String> = LazyLock::new(|| {
+    let item = |n| format!(r#"{{"sku":"A-{n:04}","name":"Item {n}","count":{n},"price":12.5}}"#);
+    let items = (1..=12).map(item).collect::<Vec<_>>().join(",");
+    let head = format!(r#"{{"id":"{:012}","items":[{items}],"note":""#, 0);
+    let tail = r#"","region":"eu","total":250}"#;
+    format!("{head}{}{tail}", "x".repeat(BODY_BYTES - head.len() - tail.len()))
+});
+
+pub fn body(id: u64) -> Bytes {
+    let mut body = TEMPLATE.as_bytes().to_vec();
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(id).as_bytes();
+    body[ID_DIGITS.end - digits.len()..ID_DIGITS.end].copy_from_slice(digits);
+    body.into()
+}
+
+/// Ticks off deliveries. A repeated or foreign one is an error.
+pub struct Tally {
+    first: u64,
+    seen: Vec<bool>,
+    received: u64,
+    window: u64,
+    /// Timed deliveries: the count at which the window will have turned over, and their arrival.
+    timed: VecDeque<(u64, Instant)>,
+    latencies: Latencies,
+}
+
+impl Tally {
+    pub fn new(ids: Ids, window: u32) -> Self {
+        Self {
+            first: ids.start,
+            seen: vec![false; (ids.end - ids.start) as usize],
+            received: 0,
+            window: window.into(),
+            timed: VecDeque::new(),
+            latencies: Vec::new(),
+        }
+    }
+
+    pub fn tick(&mut self, body: &[u8]) -> Result<()> {
+        ensure!(body.len() == BODY_BYTES, "a body of {} bytes arrived", body.len());
+        let id: u64 = str::from_utf8(&body[ID_DIGITS])?.parse()?;
+        let index = id.checked_sub(self.first).map(|index| index as usize);
+        let seen = index.and_then(|index| self.seen.get_mut(index));
+        let seen = seen.with_context(|| format!("message {id} was not expected"))?;
+        if std::mem::replace(seen, true) {
+            bail!("message {id} arrived twice");
+        }
+        if let Some(&(due, arrived)) = self.timed.front()
+            && due == self.received
+        {
+            self.latencies.push(arrived.elapsed());
+            self.timed.pop_front();
+        }
+        if self.received.is_multiple_of(TIMED_EVERY) {
+            self.timed.push_back((self.received + self.window, Instant::now()));
+        }
+        self.received += 1;
+        Ok(())
+    }
+
+    pub fn missing(&self) -> u64 {
+        self.seen.len() as u64 - self.received
+    }
+
+    /// For an error's context.
+    pub fn progress(&self) -> String {
+        format!("{} of {} messages arrived", self.received, self.seen.len())
+    }
+
+    pub fn finish(self) -> Result<Latencies> {
+        ensure!(self.missing() == 0, "only {}", self.progress());
+        Ok(self.latencies)
+    }
+}

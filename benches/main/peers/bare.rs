@@ -1,0 +1,63 @@
+//! A tonic server with triggerd's tuning that does nothing but stream a body from memory.
+
+use std::{convert::Infallible, env, future::ready, process::Command};
+
+use anyhow::Result;
+use futures_util::{Stream, stream};
+use tonic::{
+    Request, Response, Status,
+    server::Grpc,
+    transport::{self, server::TcpIncoming},
+};
+use tonic_prost::ProstCodec;
+use tower::service_fn;
+use triggerd::{
+    proto::{
+        Chunk, ReceiveStreamRequest, ReceiveStreamResponse,
+        receive_stream_response::{End, Frame},
+    },
+    transport::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES},
+};
+
+use crate::{
+    Options,
+    body::{Body, CHUNK_BYTES},
+    server::Server,
+};
+
+/// Runs this program again, as the server.
+pub async fn start(options: &Options, body: &Body) -> Result<Server> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["--serve-bare", &body.chunks.to_string()]);
+    Server::run(command, options.private_dir()?, options.window).await
+}
+
+/// Answers every call as `ReceiveStream`.
+pub async fn serve(chunks: u64) -> Result<()> {
+    let body = Body::new(chunks);
+    let receive = service_fn(move |_: Request<ReceiveStreamRequest>| {
+        ready(Ok::<_, Status>(Response::new(frames(body.clone()))))
+    });
+    let service = service_fn(move |request: http::Request<tonic::body::Body>| {
+        let receive = receive.clone();
+        async move {
+            let mut grpc = Grpc::new(ProstCodec::default());
+            Ok::<_, Infallible>(grpc.server_streaming(receive, request).await)
+        }
+    });
+    let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?.with_nodelay(Some(true));
+    eprintln!("serving gRPC address={}", incoming.local_addr()?);
+    let server = transport::Server::builder()
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+    Ok(server.serve_with_incoming(service, incoming).await?)
+}
+
+fn frames(body: Body) -> impl Stream<Item = Result<ReceiveStreamResponse, Status>> {
+    let end = Frame::End(End { size: body.size(), crc32c: body.crc32c });
+    let chunks = (0..body.chunks).map(move |index| {
+        Frame::Chunk(Chunk { offset: Some(index * CHUNK_BYTES), data: body.chunk(index) })
+    });
+    stream::iter(chunks.chain([end]).map(|frame| Ok(ReceiveStreamResponse { frame: Some(frame) })))
+}

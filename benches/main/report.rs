@@ -1,0 +1,154 @@
+//! Collects a row's samples, and prints them with their targets.
+
+use crate::measure::Sample;
+
+type Metric = fn(&Sample) -> Option<f64>;
+
+const VALUE: Metric = |sample| Some(sample.value);
+const CPU: Metric = |sample| sample.cpu_micros;
+const DETAILS: [(&str, Metric); 5] = [
+    ("p50 ms", |sample| sample.p50_ms),
+    ("p99 ms", |sample| sample.p99_ms),
+    ("CPU µs each", CPU),
+    ("Peak MiB", |sample| sample.peak_mib),
+    ("Flushes each", |sample| sample.flushes),
+];
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+    None,
+}
+
+/// A target for a figure, or for its ratio to a baseline.
+pub struct Check {
+    figure: String,
+    baseline: Option<String>,
+    target: Target,
+    on_cpu: bool,
+}
+
+impl Check {
+    pub fn limit(figure: &str, most: f64) -> Self {
+        Self { figure: figure.into(), baseline: None, target: Target::AtMost(most), on_cpu: false }
+    }
+
+    /// A baseline that was recorded as `name (settings)` counts with its fastest settings.
+    pub fn ratio(figure: &str, baseline: &str, target: Target) -> Self {
+        Self { figure: figure.into(), baseline: Some(baseline.into()), target, on_cpu: false }
+    }
+
+    /// Compares the server's CPU time instead.
+    pub fn on_cpu(self) -> Self {
+        Self { on_cpu: true, ..self }
+    }
+}
+
+#[derive(Default)]
+pub struct Figures(Vec<Figure>);
+
+struct Figure {
+    name: String,
+    /// Never empty.
+    samples: Vec<Sample>,
+}
+
+impl Figures {
+    pub fn record(&mut self, name: &str, sample: Sample) {
+        eprintln!("  {name}: {} {}", number(sample.value), sample.unit);
+        match self.0.iter_mut().find(|figure| figure.name == name) {
+            Some(figure) => figure.samples.push(sample),
+            None => self.0.push(Figure { name: name.into(), samples: vec![sample] }),
+        }
+    }
+
+    pub fn tables(&self, checks: &[Check]) -> String {
+        let verdicts = checks.iter().map(|check| self.verdict(check));
+        let headings = ["Work", "Figure", "Baseline", "Its figure", "Ratio", "Target", "Result"];
+        let details = ["Work", "Median", "Range"].into_iter().chain(DETAILS.map(|(name, _)| name));
+        table(headings, verdicts) + "\n" + &table(details, self.0.iter().map(Figure::details))
+    }
+
+    fn best(&self, name: &str) -> Option<&Figure> {
+        let named = self.0.iter().filter(|figure| figure.name.split(" (").next() == Some(name));
+        let rate = |figure: &Figure| figure.median(VALUE).unwrap_or_default();
+        named.max_by(|a, b| rate(a).total_cmp(&rate(b)))
+    }
+
+    fn verdict(&self, check: &Check) -> Vec<String> {
+        let (metric, suffix) = if check.on_cpu { (CPU, ", CPU") } else { (VALUE, "") };
+        let figure = self.best(&check.figure);
+        let baseline = check.baseline.as_deref().and_then(|name| self.best(name));
+        let median = |figure: Option<&Figure>| figure?.median(metric);
+        let unit = |figure: &Figure| if check.on_cpu { "µs" } else { figure.samples[0].unit };
+        let shown = |figure| Some(format!("{} {}", number(median(figure)?), unit(figure?)));
+        let ratio = median(figure).zip(median(baseline)).map(|(ours, theirs)| ours / theirs);
+        let (judged, target_unit) = match check.baseline {
+            Some(_) => (ratio, "x".to_owned()),
+            None => (median(figure), format!(" {}", figure.map_or("", unit))),
+        };
+        let (target, met) = match check.target {
+            Target::AtLeast(least) => (format!("≥ {least}{target_unit}"), judged >= Some(least)),
+            Target::AtMost(most) => (format!("≤ {most}{target_unit}"), judged <= Some(most)),
+            Target::None => (String::new(), false),
+        };
+        let result = match (judged, check.target) {
+            (None, _) => "not run",
+            (_, Target::None) => "",
+            _ if met => "met",
+            _ => "**not met**",
+        };
+        vec![
+            format!("{}{suffix}", check.figure),
+            shown(figure).unwrap_or_default(),
+            baseline.map(|found| found.name.clone()).or(check.baseline.clone()).unwrap_or_default(),
+            shown(baseline).unwrap_or_default(),
+            ratio.map(|ratio| format!("{ratio:.2}x")).unwrap_or_default(),
+            target,
+            result.into(),
+        ]
+    }
+}
+
+impl Figure {
+    fn sorted(&self, metric: Metric) -> Vec<f64> {
+        let mut values: Vec<_> = self.samples.iter().filter_map(metric).collect();
+        values.sort_by(f64::total_cmp);
+        values
+    }
+
+    fn median(&self, metric: Metric) -> Option<f64> {
+        let values = self.sorted(metric);
+        let last = values.len().checked_sub(1)?;
+        Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
+    }
+
+    fn details(&self) -> Vec<String> {
+        let median = |metric| self.median(metric).map(number).unwrap_or_default();
+        let values = self.sorted(VALUE);
+        let range = format!("{} to {}", number(values[0]), number(values[values.len() - 1]));
+        let value = format!("{} {}", median(VALUE), self.samples[0].unit);
+        let details = DETAILS.map(|(_, metric)| median(metric));
+        [self.name.clone(), value, range].into_iter().chain(details).collect()
+    }
+}
+
+fn table<'a>(
+    headings: impl IntoIterator<Item = &'a str>,
+    lines: impl Iterator<Item = Vec<String>>,
+) -> String {
+    let headings: Vec<_> = headings.into_iter().map(String::from).collect();
+    let rule = vec!["---".to_owned(); headings.len()];
+    let lines = [headings, rule].into_iter().chain(lines);
+    lines.map(|cells| format!("| {} |\n", cells.join(" | "))).collect()
+}
+
+/// At least three significant digits.
+fn number(value: f64) -> String {
+    match value {
+        0.0 => "0".into(),
+        10_000.0..f64::INFINITY => number(value / 1e3) + "k",
+        _ => format!("{value:.*}", (2.0 - value.log10().floor()).max(0.0) as usize),
+    }
+}

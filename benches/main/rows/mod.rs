@@ -1,0 +1,33 @@
+//! The rows of the report. To add one, write its file and list it here.
+
+mod broker;
+mod download;
+mod growth;
+mod memory;
+mod triggers;
+mod upload;
+
+use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
+
+use crate::{
+    Options,
+    report::{Check, Figures},
+};
+
+pub static ROWS: &[Row] =
+    &[broker::ROW, triggers::ROW, download::ROW, upload::ROW, memory::ROW, growth::ROW];
+
+pub struct Row {
+    pub number: u32,
+    pub title: &'static str,
+    /// Measures every figure once, each contestant on a fresh server.
+    pub repeat: for<'a> fn(&'a Options, &'a mut Figures) -> LocalBoxFuture<'a, Result<()>>,
+    pub checks: fn() -> Vec<Check>,
+}
+
+pub fn find(number: &str) -> Result<&'static Row, String> {
+    ROWS.iter().find(|row| number.parse() == Ok(row.number)).ok_or_else(|| {
+        format!("the rows are {:?}", ROWS.iter().map(|row| row.number).collect::<Vec<_>>())
+    })
+}

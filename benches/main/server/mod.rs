@@ -1,0 +1,132 @@
+//! triggerd in its own process, and lean clients for it.
+
+pub mod queue;
+pub mod stream;
+pub mod trigger;
+
+use std::{path::Path, process::Command};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::{Channel, Endpoint};
+use triggerd::{
+    proto::{
+        Consumer, CreateConsumerRequest, DeleteConsumerRequest, ListDestinationsRequest,
+        consumer_service_client::ConsumerServiceClient,
+        destination_service_client::DestinationServiceClient,
+    },
+    transport::Address,
+};
+
+use crate::{
+    Options,
+    process::{Process, until},
+};
+
+const CONSUMER: &str = "bench";
+
+/// A gRPC server that has logged its address.
+pub struct Server {
+    pub process: Process,
+    pub channel: Channel,
+    address: Address,
+    window: u32,
+    /// Last, so that it outlives the process.
+    dir: TempDir,
+}
+
+impl Server {
+    pub async fn start(options: &Options) -> Result<Self> {
+        let dir = options.private_dir()?;
+        Self::run(serve(dir.path()), dir, options.window).await
+    }
+
+    /// Kills the server with SIGKILL. The future that it returns starts another on the same data.
+    pub fn crash(self) -> impl Future<Output = Result<Self>> {
+        drop(self.process);
+        Self::run(serve(self.dir.path()), self.dir, self.window)
+    }
+
+    pub async fn run(mut command: Command, dir: TempDir, window: u32) -> Result<Self> {
+        let mut process = Process::spawn(&mut command, dir.path().join("log"))?;
+        let address: Address = process.logged(r"serving gRPC address=(\S+)\n").await?.parse()?;
+        let channel = address.endpoint()?.connect().await?;
+        Ok(Self { process, channel, address, window, dir })
+    }
+
+    pub async fn tuned_channel(&self) -> Result<Channel> {
+        Ok(self.address.endpoint()?.connect().await?)
+    }
+
+    pub async fn stock_channel(&self) -> Result<Channel> {
+        Ok(Endpoint::from_shared(format!("http://{}", self.address))?.connect().await?)
+    }
+
+    /// The unacknowledged messages of all queues, dead letters too.
+    pub async fn depth(&self) -> Result<u64> {
+        let mut client = DestinationServiceClient::new(self.channel.clone());
+        let mut request = ListDestinationsRequest { page_size: 1000, ..Default::default() };
+        let mut depth = 0;
+        loop {
+            let page = client.list_destinations(request.clone()).await?.into_inner();
+            depth += page.destinations.iter().map(|queue| queue.depth).sum::<u64>();
+            if page.next_page_token.is_empty() {
+                return Ok(depth);
+            }
+            request.page_token = page.next_page_token;
+        }
+    }
+
+    pub async fn emptied(&self) -> Result<()> {
+        let emptied = until(async || Ok((self.depth().await? == 0).then_some(())));
+        emptied.await.context("messages stay unacknowledged")
+    }
+
+    /// There is one consumer at a time.
+    pub async fn create_consumer(&self, queue: &str, selector: &str) -> Result<()> {
+        let consumer = Some(Consumer {
+            name: CONSUMER.into(),
+            destination: queue.into(),
+            selector: selector.into(),
+            ..Default::default()
+        });
+        let request = CreateConsumerRequest { consumer, ..Default::default() };
+        self.consumers().create_consumer(request).await?;
+        Ok(())
+    }
+
+    pub async fn delete_consumer(&self) -> Result<()> {
+        let request = DeleteConsumerRequest { name: CONSUMER.into(), ..Default::default() };
+        self.consumers().delete_consumer(request).await?;
+        Ok(())
+    }
+
+    fn consumers(&self) -> ConsumerServiceClient<Channel> {
+        ConsumerServiceClient::new(self.channel.clone())
+    }
+}
+
+fn serve(dir: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_triggerd"));
+    // No variable may change the default settings.
+    command.env_clear().args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]);
+    command.arg(dir.join("data"));
+    command
+}
+
+/// The sending half of a call. The caller's window bounds it.
+struct Requests<T>(UnboundedSender<T>);
+
+impl<T> Requests<T> {
+    fn new() -> (Self, UnboundedReceiverStream<T>) {
+        let (sender, receiver) = unbounded_channel();
+        (Self(sender), receiver.into())
+    }
+
+    fn send(&self, request: T) {
+        // If the call has ended, its responses say why.
+        let _ = self.0.send(request);
+    }
+}

@@ -1,0 +1,160 @@
+//! `Publish` and `Listen`.
+
+use std::{collections::VecDeque, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use triggerd::proto::{
+    Delivery, ListenRequest, Message, PropertyValue, PublishRequest,
+    producer_service_client::ProducerServiceClient, property_value::Kind,
+};
+
+use super::{CONSUMER, Requests, Server};
+use crate::{
+    measure::{Amount, Latencies, Sample, measure},
+    messages::{Ids, Tally, body},
+    process::next,
+};
+
+pub const QUEUE: &str = "orders";
+pub const BATCH: u64 = 100;
+
+/// What a message carries besides its body.
+#[derive(Clone, Copy)]
+pub enum Headers {
+    None,
+    Json,
+    /// A `region` property.
+    Region(&'static str),
+    /// A property of this name that holds a UUID: scattered, but the same for the same id.
+    Key(&'static str),
+}
+
+/// Messages to publish.
+pub struct Load {
+    pub ids: Ids,
+    pub headers: Headers,
+    /// Messages a request.
+    pub batch: u64,
+    /// They take the requests in turn.
+    pub queues: Vec<String>,
+}
+
+impl Load {
+    pub fn new(ids: Ids, headers: Headers) -> Self {
+        Self { ids, headers, batch: BATCH, queues: vec![QUEUE.into()] }
+    }
+
+    fn requests(&self) -> impl Iterator<Item = PublishRequest> {
+        let starts = self.ids.clone().step_by(self.batch as usize);
+        starts.zip(self.queues.iter().cycle()).map(|(start, queue)| {
+            let ids = start..self.ids.end.min(start + self.batch);
+            let messages = ids.map(|id| self.message(id)).collect();
+            PublishRequest { destination: queue.clone(), messages, ..Default::default() }
+        })
+    }
+
+    fn message(&self, id: u64) -> Message {
+        let mut message = Message { body: body(id), ..Default::default() };
+        let text = |text| PropertyValue { kind: Some(Kind::StringValue(text)) };
+        match self.headers {
+            Headers::None => {}
+            Headers::Json => message.content_type = "application/json".into(),
+            Headers::Region(region) => {
+                message.properties.insert("region".into(), text(region.into()));
+            }
+            Headers::Key(name) => {
+                message.properties.insert(name.into(), text(scattered_uuid(id)));
+            }
+        }
+        message
+    }
+}
+
+fn scattered_uuid(id: u64) -> String {
+    // An odd multiplier gives every id its own value.
+    let bits = u128::from(id + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+    let hex = format!("{bits:032x}");
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}
+
+pub fn amount(ids: &Ids) -> Amount {
+    Amount::Messages(ids.end - ids.start)
+}
+
+pub fn body_of(delivery: &Delivery) -> &[u8] {
+    delivery.message.as_ref().map_or(&[], |message| &message.body)
+}
+
+impl Server {
+    /// Returns when every message is confirmed.
+    pub async fn publish(&self, load: &Load) -> Result<Latencies> {
+        let (requests, outgoing) = Requests::new();
+        let mut unsent = load.requests();
+        let mut send_next = |unconfirmed: &mut VecDeque<_>| {
+            if let Some(request) = unsent.next() {
+                unconfirmed.push_back((request.messages.len(), Instant::now()));
+                requests.send(request);
+            }
+        };
+        let mut unconfirmed = VecDeque::new();
+        for _ in 0..u64::from(self.window) / load.batch {
+            send_next(&mut unconfirmed);
+        }
+        let mut client = ProducerServiceClient::new(self.channel.clone());
+        let mut responses = client.publish(outgoing).await?.into_inner();
+        let mut latencies = Vec::new();
+        while let Some((count, sent)) = unconfirmed.pop_front() {
+            let confirmed = next(&mut responses).await.context("Publish")?.message_ids.len();
+            ensure!(confirmed == count, "{confirmed} of a request's {count} messages confirmed");
+            latencies.push(sent.elapsed());
+            send_next(&mut unconfirmed);
+        }
+        Ok(latencies)
+    }
+
+    /// Takes exactly `ids` from the consumer. Returns when their acknowledgements are durable.
+    pub async fn listen(&self, ids: Ids) -> Result<Latencies> {
+        let count = ids.end - ids.start;
+        let mut ungranted = count;
+        let mut grant = |wanted: u64| {
+            let credit = wanted.min(ungranted);
+            ungranted -= credit;
+            credit as u32
+        };
+        let (requests, outgoing) = Requests::new();
+        let credit = grant(self.window.into());
+        requests.send(ListenRequest { consumer: CONSUMER.into(), credit, ..Default::default() });
+        let mut responses = self.consumers().listen(outgoing).await?.into_inner();
+        let (mut tally, mut settled) = (Tally::new(ids, self.window), 0);
+        while settled < count {
+            let response = next(&mut responses).await.with_context(|| tally.progress())?;
+            ensure!(response.failures.is_empty(), "not acknowledged: {:?}", response.failures[0]);
+            settled = response.settled.max(settled);
+            let mut ack_ids = Vec::with_capacity(response.deliveries.len());
+            for delivery in response.deliveries {
+                tally.tick(body_of(&delivery))?;
+                ack_ids.push(delivery.ack_id);
+            }
+            if !ack_ids.is_empty() {
+                let credit = grant(ack_ids.len() as u64);
+                requests.send(ListenRequest { credit, ack_ids, ..Default::default() });
+            }
+        }
+        tally.finish()
+    }
+
+    pub async fn measure_publish(&self, load: &Load) -> Result<Sample> {
+        measure(&self.process, amount(&load.ids), self.publish(load)).await
+    }
+
+    /// With a consumer of its own, whose prefetching is therefore timed too.
+    pub async fn measure_listen(&self, ids: Ids) -> Result<Sample> {
+        let sample = measure(&self.process, amount(&ids), async {
+            self.create_consumer(QUEUE, "").await?;
+            self.listen(ids).await
+        });
+        let sample = sample.await?;
+        self.delete_consumer().await?;
+        Ok(sample)
+    }
+}
