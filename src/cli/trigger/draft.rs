@@ -9,6 +9,7 @@ use prost_reflect::{
     DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
 };
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::UserMessageFormatter;
 
 use crate::{
     cli::{
@@ -44,7 +45,10 @@ impl Draft {
             options,
             |deserializer| seed.deserialize(deserializer),
         );
-        Ok(Self { message: message.map_err(|error| error.to_string())?, given: given.take() })
+        Ok(Self {
+            message: message.map_err(|error| error.render_with_formatter(&UserMessageFormatter))?,
+            given: given.take(),
+        })
     }
 
     /// Sets the field at a path such as `retry.delay`; `None` puts it back to its default.
@@ -95,13 +99,15 @@ fn section(field: &FieldDescriptor) -> Option<MessageDescriptor> {
 
 fn scalar(field: &FieldDescriptor, text: &str) -> Result<Value, String> {
     let (word, whole) = (text.trim(), |_| "give a whole number, 0 or more".to_owned());
+    // Some JSON writers give every number a point.
+    let integer = word.strip_suffix(".0").unwrap_or(word);
     let value = match field.kind() {
         Kind::String => Ok(Value::String(text.to_owned())),
         Kind::Bool => serde_saphyr::from_str(word)
             .map(Value::Bool)
             .map_err(|_| "give true or false".to_owned()),
-        Kind::Uint32 => word.parse().map(Value::U32).map_err(whole),
-        Kind::Uint64 => word.parse().map(Value::U64).map_err(whole),
+        Kind::Uint32 => integer.parse().map(Value::U32).map_err(whole),
+        Kind::Uint64 => integer.parse().map(Value::U64).map_err(whole),
         Kind::Double => word.parse().map(Value::F64).map_err(|_| "give a number".to_owned()),
         Kind::Enum(choices) => choice(&choices, word).map(Value::EnumNumber),
         Kind::Message(kind) if kind.full_name() == DURATION => duration(word).map(|length| {
@@ -142,7 +148,7 @@ impl<'de> DeserializeSeed<'de> for Fields<'_> {
     type Value = DynamicMessage;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
-        deserializer.deserialize_map(self)
+        deserializer.deserialize_any(self)
     }
 }
 
@@ -150,7 +156,13 @@ impl<'de> Visitor<'de> for Fields<'_> {
     type Value = DynamicMessage;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the keys of a {}", self.of.name())
+        let first = self.of.fields().next();
+        write!(
+            f,
+            "the keys of a {}, as in `{}: ...`",
+            self.of.name(),
+            first.as_ref().map_or("", |field| field.name())
+        )
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
@@ -198,7 +210,7 @@ impl<'de> Visitor<'de> for Field<'_> {
     type Value = Option<Value>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a value for {}", self.field.name())
+        write!(f, "a list of {}, each starting with `- `", self.field.name())
     }
 
     fn visit_none<E>(self) -> Result<Self::Value, E> {
@@ -207,7 +219,7 @@ impl<'de> Visitor<'de> for Field<'_> {
 
     fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
         match self.inner {
-            Some(_) if self.field.is_list() => deserializer.deserialize_seq(self),
+            Some(_) if self.field.is_list() => deserializer.deserialize_any(self),
             Some(fields) => Ok(Some(Value::Message(fields.deserialize(deserializer)?))),
             None => Text(|text: &str| scalar(self.field, text)).deserialize(deserializer).map(Some),
         }
@@ -269,7 +281,7 @@ mod tests {
         assert_eq!(join.timeout.unwrap().seconds, 90);
         for text in [
             "\u{feff}name: '007'\r\nmaxConcurrency: 4\r\njoin:\r\n  type: AND\r\n  timeout: 1m 30s\r\n",
-            r#"{"name":"007","max_concurrency":"4","join":{"type":"JOIN_TYPE_AND","timeout":"1.5m"}}"#,
+            r#"{"name":"007","max_concurrency":4.0,"join":{"type":"JOIN_TYPE_AND","timeout":"1.5m"}}"#,
         ] {
             assert_eq!(read(text).unwrap(), plain, "{text}");
         }
@@ -289,6 +301,8 @@ mod tests {
             ("name: a\nretry:\n  delay: 30\n", "delay cannot be \"30\""),
             ("name: a\njoin:\n  type: nand\n", "and, xor, or"),
             ("name: a\nbatch_size: 1\nbatchSize: 2\n", "twice"),
+            ("name: a\n\nsources: orders\n", "a list of sources"),
+            ("name: a\nsources:\n- orders\n", "`destination: ...`"),
             ("name: a\n\nbatch_size: -1\n", "whole number"),
         ] {
             let error = read(text).unwrap_err().to_string();
