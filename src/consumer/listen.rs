@@ -76,6 +76,10 @@ impl Consumers {
             let mut reported = 0;
             while let Some(response) = listener.next_response(&mut reported).await? {
                 yield response;
+                // The transport reads ahead while responses are ready, but stops polling once the
+                // client's window is full. Pausing here keeps a stalled call from being left in
+                // the middle of a wait, where it would hold demand and swallow others' wake-ups.
+                tokio::task::yield_now().await;
             }
         })
     }

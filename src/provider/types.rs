@@ -45,7 +45,8 @@ pub struct Credit {
     pub bytes: usize,
 }
 
-/// Names a message within the subscription that fetched it.
+/// Names a message within the subscription that fetched it. Released messages are delivered again
+/// in the order of their tags.
 pub type Tag = u64;
 
 #[derive(Debug)]

@@ -14,6 +14,8 @@ use crate::{
 
 const LAZY_ACKNOWLEDGEMENT: Duration = Duration::from_millis(50);
 const BURIAL_RETRY: Duration = Duration::from_secs(1);
+/// Nobody announces that the budget has room again.
+const BUDGET_RETRY: Duration = Duration::from_millis(50);
 /// A subscription that lasted this long starts its back-off afresh.
 const STABLE: Duration = Duration::from_secs(10);
 
@@ -147,8 +149,10 @@ impl Session<'_> {
             }
             let bury_at = (!state.condemned.is_empty()).then_some(self.bury_at);
             state.driver_plan = state.plan();
-            let next_chore = [self.acknowledge_at, idle_at, bury_at].into_iter().flatten().min();
-            (state.window.poll_fetch(state.charge.allowance()), next_chore)
+            let allowance = state.charge.allowance();
+            let retry_at = state.window.is_starved(allowance).then(|| now + BUDGET_RETRY);
+            let chores = [self.acknowledge_at, idle_at, bury_at, retry_at];
+            (state.window.poll_fetch(allowance), chores.into_iter().flatten().min())
         })
     }
 
@@ -188,8 +192,10 @@ impl Session<'_> {
             if state.window.waiting() == 0 {
                 state.last_taken = Instant::now();
             }
-            // A short answer is proof enough, unless none of it can be delivered.
-            let drained = self.drained || (unspent && !fetched.is_empty());
+            // A short answer is proof enough, unless none of it can be delivered or a selector
+            // thinned it out.
+            let whole = shared.options.subscription.selector.is_none();
+            let drained = self.drained || (unspent && whole && !fetched.is_empty());
             let unwanted = state.window.handle_fetch(fetch, fetched, drained);
             state.settle_unseen(unwanted, Settlement::Return);
             if state.window.waiting() > 0 {

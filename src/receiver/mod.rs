@@ -31,7 +31,11 @@ use crate::{
     connection::Connection,
     context::Context,
     error::{Confirmation, Reason, Result},
-    message::{Destination, Message, dead_letter::Origin, time},
+    message::{
+        Destination, Message,
+        dead_letter::{Cause, Origin},
+        time,
+    },
     proto::ReceiverStatus,
     provider::{Settlement, SubscriptionSpec},
 };
@@ -151,10 +155,16 @@ impl Receiver {
         })
     }
 
-    /// Puts a taken message first in line again.
+    /// Puts a taken message first in line again, unless it is past the delivery limit.
     pub fn requeue(&self, held: Held) {
         self.0.change(|state| {
-            if held.ticket.generation == state.generation {
+            if held.ticket.generation != state.generation {
+                return;
+            }
+            if held.delivery_count > state.max_deliveries {
+                state.window.handle_settled(held.ticket);
+                state.condemn(held, Cause::delivery_limit(state.max_deliveries));
+            } else {
                 state.window.requeue(held);
             }
         });

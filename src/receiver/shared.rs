@@ -55,6 +55,7 @@ pub(super) struct State {
 pub(super) struct Plan {
     /// The fetch that is due: whether it is awaited, and whether it is urgent.
     fetch: Option<(bool, bool)>,
+    starved: bool,
     burying: bool,
     acknowledging: bool,
 }
@@ -167,9 +168,11 @@ impl Shared {
 
 impl State {
     pub fn plan(&self) -> Plan {
-        let fetch = self.window.poll_fetch(self.charge.allowance());
+        let allowance = self.charge.allowance();
+        let fetch = self.window.poll_fetch(allowance);
         Plan {
             fetch: fetch.map(|fetch| (fetch.awaited, fetch.urgent)),
+            starved: self.window.is_starved(allowance),
             burying: !self.condemned.is_empty(),
             acknowledging: !self.lazy.is_empty(),
         }

@@ -8,6 +8,10 @@ use crate::{
     provider::{Credit, Received, Tag},
 };
 
+/// Until its taker keeps this much, a window fetches one message at a time whatever the others
+/// hold. So neither they nor its own stalled streams stop it.
+const GUARANTEED_BYTES: usize = 1 << 20;
+
 /// The right to settle one fetched message.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ticket {
@@ -144,8 +148,13 @@ impl Window {
     /// The bytes that a fetch may bring, given the budget's `allowance`.
     pub fn room(&self, allowance: usize) -> usize {
         let room = allowance.min(self.prefetch.max_bytes.saturating_sub(self.waiting_bytes));
-        // With nothing in memory, one message at a time goes through whatever the others hold.
-        room.max(usize::from(self.bytes() == 0 && self.demand > 0))
+        let guaranteed = self.waiting.is_empty() && self.in_flight_bytes < GUARANTEED_BYTES;
+        room.max(usize::from(guaranteed && self.demand > 0))
+    }
+
+    /// Whether a taker waits only because the budget is used up.
+    pub fn is_starved(&self, allowance: usize) -> bool {
+        !self.paused && self.waiting.len() < self.demand && allowance == 0 && self.room(0) == 0
     }
 
     pub fn poll_fetch(&self, allowance: usize) -> Option<Fetch> {
@@ -175,20 +184,30 @@ impl Window {
     /// Adds what a fetch brought; `drained` if the broker had no more. Returns the messages that
     /// must go back because the taker let go meanwhile.
     pub fn handle_fetch(&mut self, fetch: Fetch, fetched: Vec<Held>, drained: bool) -> Vec<Tag> {
+        let tags = fetched.iter().map(|held| held.ticket.tag);
         if fetch.epoch != self.epoch {
-            return fetched.iter().map(|held| held.ticket.tag).collect();
+            return tags.collect();
+        }
+        let bytes = fetched.iter().map(|held| held.ticket.weight()).sum::<usize>();
+        if fetch.released > 0 && bytes >= fetch.credit.bytes {
+            // The released messages do not fit beside the waiting ones; the broker knows the order.
+            return tags.chain(self.give_back()).collect();
         }
         if drained {
             self.probes_answered = fetch.probe;
             self.topping_up &= !fetched.is_empty();
         }
-        self.waiting_bytes += fetched.iter().map(|held| held.ticket.weight()).sum::<usize>();
+        self.waiting_bytes += bytes;
         if self.released == 0 {
             self.waiting.extend(fetched);
         } else {
             let (first_time, again): (Vec<_>, Vec<_>) =
                 fetched.into_iter().partition(|held| held.delivery_count == 1);
-            again.into_iter().rev().for_each(|held| self.waiting.push_front(held));
+            for held in again.into_iter().rev() {
+                let older =
+                    |other: &&Held| other.delivery_count != 1 && other.ticket.tag < held.ticket.tag;
+                self.waiting.insert(self.waiting.iter().take_while(older).count(), held);
+            }
             self.waiting.extend(first_time);
             self.released -= fetch.released.min(self.released);
         }
@@ -342,29 +361,51 @@ mod tests {
     }
 
     #[test]
-    fn without_budget_only_an_empty_window_fetches() {
+    fn without_budget_a_window_fetches_singly_while_it_keeps_little() {
         let mut window = window(5, 2);
         window.demand = 1;
-        let fetch = window.poll_fetch(0).unwrap();
-        assert_eq!(fetch.credit.bytes, 1);
-        window.handle_fetch(fetch, vec![held(0)], false);
-        let ticket = take(&mut window, 1)[0].ticket;
-        assert_eq!(window.poll_fetch(0), None);
+        let mut large = held(1);
+        large.ticket.weight = GUARANTEED_BYTES as u32;
+        let ticket = large.ticket;
+        for next in [held(0), large] {
+            let fetch = window.poll_fetch(0).unwrap();
+            assert_eq!(fetch.credit.bytes, 1);
+            window.handle_fetch(fetch, vec![next], false);
+            assert_eq!(window.poll_fetch(0), None);
+            take(&mut window, 1);
+        }
+        assert!(window.poll_fetch(0).is_none() && window.is_starved(0));
         window.handle_settled(ticket);
         assert!(window.poll_fetch(0).is_some());
     }
 
+    /// Releases a taken message and fetches it again.
+    fn release(window: &mut Window, mut held: Held, allowance: usize) -> Vec<Tag> {
+        window.handle_settled(held.ticket);
+        window.handle_released(1);
+        assert!(take(window, 1).is_empty());
+        held.delivery_count = 2;
+        window.handle_fetch(window.poll_fetch(allowance).unwrap(), vec![held], false)
+    }
+
     #[test]
-    fn a_released_message_comes_before_the_prefetched() {
+    fn released_messages_come_in_their_order_before_the_prefetched() {
         let mut window = window(5, 0);
         fill(&mut window);
-        let mut first = take(&mut window, 1).remove(0);
-        window.handle_settled(first.ticket);
-        window.handle_released(1);
-        assert!(take(&mut window, 1).is_empty());
-        first.delivery_count = 2;
-        window.handle_fetch(window.poll_fetch(PLENTY).unwrap(), vec![first], false);
-        assert_eq!(take(&mut window, 1)[0].ticket.tag, 0);
+        let [first, second, third] = take(&mut window, 3).try_into().unwrap();
+        for held in [first, third, second] {
+            assert!(release(&mut window, held, PLENTY).is_empty());
+        }
+        assert!(take(&mut window, 9).iter().map(|held| held.ticket.tag).eq(0..5));
+    }
+
+    #[test]
+    fn a_release_without_budget_empties_the_window() {
+        let mut window = window(3, 0);
+        fill(&mut window);
+        let first = take(&mut window, 1).remove(0);
+        assert_eq!(release(&mut window, first, 0), [0, 1, 2]);
+        assert_eq!(window.bytes(), 0);
     }
 
     proptest! {
