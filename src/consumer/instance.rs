@@ -57,7 +57,7 @@ pub(super) struct Books {
     generation: u32,
     /// When the housekeeper will next look at the leases.
     next_check: Option<Instant>,
-    last_used: Instant,
+    pub last_used: Instant,
     calls: usize,
     deleted: bool,
 }

@@ -19,11 +19,13 @@ use tokio_util::sync::CancellationToken;
 pub use self::{instance::Consumer, settle::Act};
 use self::{instance::MAX_IN_FLIGHT, spec::Spec};
 use crate::{
+    connection::Connection,
     context::Context,
     definition::{self, check_etag, new_etag},
     error::{Error, Reason, Result, quote},
     message::{Destination, check_name, random_token},
     proto,
+    provider::SubscriptionSpec,
     receiver::Lender,
     state::Kind,
 };
@@ -75,26 +77,30 @@ impl Consumers {
     ) -> Result<proto::Consumer> {
         let spec = Spec::new(&definition, &self.context.connections)?;
         stamp(&mut definition);
+        let stored_or_shared = !definition.name.is_empty() || spec.subscription.durable.is_some();
+        let changing = if stored_or_shared { Some(self.changing.lock().await) } else { None };
         let consumer = if definition.name.is_empty() {
+            self.check_same_selector(&spec)?;
             if validate_only {
                 return Ok(definition);
             }
             self.start_unnamed(definition, CancellationToken::new())?
         } else {
             check_name(&definition.name).map_err(|error| error.at("name"))?;
-            let _changing = self.changing.lock().await;
             if self.get(&definition.name).is_ok() {
                 let message =
                     format!("the consumer {} exists; use or delete it", quote(&definition.name));
                 return Err(Reason::AlreadyExists.because(message).at("name"));
             }
             self.directory.read().check_room()?;
+            self.check_same_selector(&spec)?;
             if validate_only {
                 return Ok(definition);
             }
             self.store(&definition.name, Some(&definition)).await?;
             self.start(definition, spec, None)?
         };
+        drop(changing);
         consumer.receiver.await_first_attempt().await;
         Ok(consumer.describe())
     }
@@ -139,14 +145,26 @@ impl Consumers {
     }
 
     pub async fn delete(&self, name: &str, discard_backlog: bool) -> Result<()> {
-        let consumer = self.get(name)?;
-        let _changing = if consumer.named { Some(self.changing.lock().await) } else { None };
-        let consumer = self.get(name)?;
+        let find = || self.get(name).map_err(|error| error.at("name"));
+        let exclusive = find()?.named || discard_backlog;
+        let _changing = if exclusive { Some(self.changing.lock().await) } else { None };
+        let consumer = find()?;
+        let options = consumer.receiver.options();
+        if discard_backlog {
+            let sharers = self.sharing(&options.connection, &options.subscription);
+            if let Some(other) = sharers.iter().find(|other| other.name != name) {
+                let message = format!(
+                    "the consumer {} takes from the same durable subscription; delete it first, \
+                     or keep the backlog",
+                    quote(&other.name)
+                );
+                return Err(Reason::BacklogWouldBeLost.because(message).at("discard_backlog"));
+            }
+        }
         if consumer.named {
             self.store(name, None).await?;
         }
         self.remove(&consumer).await;
-        let options = consumer.receiver.options();
         if discard_backlog {
             options.connection.discard(&options.subscription).await?;
         }
@@ -178,6 +196,36 @@ impl Consumers {
 
     fn all(&self) -> Vec<Arc<Consumer>> {
         self.directory.read().by_name.values().cloned().collect()
+    }
+
+    /// The consumers of this subscription, if it is durable.
+    fn sharing(&self, connection: &Connection, spec: &SubscriptionSpec) -> Vec<Arc<Consumer>> {
+        let mut all = if spec.durable.is_some() { self.all() } else { Vec::new() };
+        all.retain(|consumer| {
+            let other = consumer.receiver.options();
+            Arc::ptr_eq(&other.connection.provider, &connection.provider)
+                && other.subscription.destination == spec.destination
+                && other.subscription.durable == spec.durable
+        });
+        all
+    }
+
+    /// A durable subscription has one selector, so a second would change what the others get.
+    fn check_same_selector(&self, spec: &Spec) -> Result<()> {
+        let differs = |other: &Arc<Consumer>| {
+            other.receiver.options().subscription.selector != spec.subscription.selector
+        };
+        match self.sharing(&spec.connection, &spec.subscription).into_iter().find(differs) {
+            Some(other) => {
+                let message = format!(
+                    "the consumer {} has this durable subscription with another selector; give \
+                     the same selector, or another subscription name",
+                    quote(&other.name)
+                );
+                Err(Reason::WrongState.because(message).at("selector"))
+            }
+            None => Ok(()),
+        }
     }
 
     async fn store(&self, name: &str, definition: Option<&proto::Consumer>) -> Result<()> {

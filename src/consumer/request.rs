@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Consumer, Consumers};
 use crate::{
     error::{Error, Reason, Result},
-    message::{Destination, random_token, time},
+    message::{Destination, prepare, random_token, time},
     proto::{self, AckMode, RequestRequest, RequestResponse},
 };
 
@@ -26,6 +26,8 @@ impl Consumers {
             return Err(Error::invalid("message.reply_to", "the server sets this; leave it empty"));
         }
         message.reply_to = Destination::topic(&format!("reply.{}", random_token())).to_string();
+        prepare(&mut message, time::timestamp(time::now_millis()))
+            .map_err(|error| error.at("message"))?;
         let answered = CancellationToken::new();
         let guard = answered.clone().drop_guard();
         let definition = proto::Consumer {

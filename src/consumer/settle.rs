@@ -84,8 +84,9 @@ impl Consumer {
         mut on_stale: impl FnMut(usize),
     ) -> Confirmation {
         self.with_books(|books| {
+            books.last_used = Instant::now();
             if let Act::Extend(lease) = act {
-                let until = Instant::now() + lease.unwrap_or(books.lease);
+                let until = books.last_used + lease.unwrap_or(books.lease);
                 let gone = |&(_, &number): &(usize, &u64)| {
                     books.ledger.lent.renew(number, until).is_none()
                 };
