@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming, server::NamedService, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-pub use self::metering::meter;
+pub use self::{metering::meter, status::explain_oversize};
 use crate::{
     consumer::Consumers,
     context::Context,
@@ -62,6 +62,7 @@ impl Api {
             let builder = tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
                 // So that tools can show an error's details.
                 .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET);
             let others = ["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"];

@@ -69,7 +69,7 @@ impl Listener {
     }
 
     pub async fn serve_grpc(self, routes: Routes, budget: Budget, stop: CancellationToken) {
-        let meter = move |response| api::meter(response, budget.clone());
+        let meter = move |response| api::meter(api::explain_oversize(response), budget.clone());
         let router = Server::builder()
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
