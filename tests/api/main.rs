@@ -1,10 +1,20 @@
 //! Tests of the real binary, through its API and its commands.
 
+mod big_file;
 mod cli;
 mod cli_resume;
 mod cli_trigger;
 mod cli_work;
+mod clients;
 mod configuration;
+mod consumers;
+mod full_disk;
 mod harness;
+mod receiving;
+mod sending;
+mod serving;
+#[cfg(target_os = "linux")]
+mod stalled_clients;
+mod streaming;
 mod trigger_delivery;
 mod trigger_endpoints;
