@@ -107,7 +107,7 @@ impl TriggerService for Api {
         &self,
         request: Request<WatchTriggersRequest>,
     ) -> Reply<Self::WatchTriggersStream> {
-        Ok(respond(self.until_stopped(self.triggers.watch(request.into_inner()).map(Ok))))
+        Ok(respond(self.until_stopped(self.triggers.watch(request.into_inner())?.map(Ok))))
     }
 
     async fn get_throttle(&self, _: Request<GetThrottleRequest>) -> Reply<Throttle> {

@@ -28,6 +28,10 @@ impl Cause {
         Self { reason, error }
     }
 
+    pub fn expired() -> Self {
+        Self::new(DeadLetterReason::Expired, "it expired before it was delivered")
+    }
+
     pub fn delivery_limit(limit: u32) -> Self {
         let error = format!("it was delivered {limit} times and never settled");
         Self::new(DeadLetterReason::DeliveryLimit, &error)

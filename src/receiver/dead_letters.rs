@@ -4,7 +4,6 @@ use super::{Ticket, shared::Shared};
 use crate::{
     error::Result,
     message::{Message, dead_letter::Cause, time},
-    proto::DeadLetterReason,
     provider::Settlement,
 };
 
@@ -17,10 +16,6 @@ pub struct Doomed {
     /// Read again from the broker if absent.
     pub message: Option<Message>,
     pub cause: Cause,
-}
-
-pub(super) fn expired() -> Cause {
-    Cause::new(DeadLetterReason::Expired, "it expired before it was delivered")
 }
 
 /// Sends the dead letters and then acknowledges their messages. On an error, `doomed` keeps those

@@ -184,7 +184,7 @@ impl Session<'_> {
             let unfit = |held: &mut Held| held.has_expired(now) || held.delivery_count > limit;
             for held in fetched.extract_if(.., unfit) {
                 let cause = match held.has_expired(now) {
-                    true => dead_letters::expired(),
+                    true => Cause::expired(),
                     false => Cause::delivery_limit(limit),
                 };
                 state.condemn(held, cause);

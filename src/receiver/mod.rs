@@ -147,7 +147,7 @@ impl Receiver {
             let mut expired = Vec::new();
             let taken = state.window.take(ask, time::now_millis(), &mut expired);
             for held in expired {
-                state.condemn(held, dead_letters::expired());
+                state.condemn(held, Cause::expired());
             }
             state.last_taken = Instant::now();
             state.counters.delivered += taken.len() as u64;

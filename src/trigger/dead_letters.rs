@@ -56,6 +56,9 @@ impl Triggers {
         id: &str,
         offset: u64,
     ) -> Result<(DeadLetter, BodyReader)> {
+        if id.is_empty() {
+            return Err(Error::invalid("message_id", "give the dead letter's id"));
+        }
         let message_ids = vec![id.to_owned()];
         let (handle, backlog) = self.choose(&Choice { trigger, reason: 0, message_ids }, None)?;
         let connection = handle.plan().connection.clone();

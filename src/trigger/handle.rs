@@ -50,6 +50,8 @@ pub enum Command {
     Lend(u64, oneshot::Sender<Result<Loan>>),
     /// Restarts the handler timeout of the delivery with this number.
     Extend(u64, Option<Duration>, oneshot::Sender<Result<()>>),
+    /// The service has read more of the delivery with this number.
+    Reading(u64),
 }
 
 impl Handle {

@@ -11,6 +11,8 @@ mod record;
 mod retry;
 mod schedule;
 pub mod service;
+#[cfg(test)]
+mod tests;
 mod turns;
 mod watch;
 
@@ -173,7 +175,7 @@ impl Triggers {
         manner: Manner,
     ) -> Result<proto::Trigger> {
         let _changing = self.changing.lock().await;
-        let handle = self.handle(name)?;
+        let handle = self.handle(name).map_err(|error| error.at("name"))?;
         let (old, old_plan) = (handle.definition(), handle.plan());
         check_etag(etag, &old.etag)?;
         let trigger = stamped(proto::Trigger { name: old.name.clone(), ..change(&old)? });
@@ -208,7 +210,7 @@ impl Triggers {
 
     pub async fn delete(&self, name: &str, etag: &str, discard_backlog: bool) -> Result<()> {
         let _changing = self.changing.lock().await;
-        let handle = self.handle(name)?;
+        let handle = self.handle(name).map_err(|error| error.at("name"))?;
         check_etag(etag, &handle.definition().etag)?;
         handle.command(Command::Delete).await?;
         self.directory.write().by_name.remove(name);

@@ -108,6 +108,11 @@ impl<T> Schedule<T> {
         }
     }
 
+    pub fn leads_its_lane(&self, seat: Seat) -> bool {
+        let first = seat.lane.and_then(|lane| self.lanes.get(&lane)?.queue.front());
+        first.is_none_or(|&(number, _)| number == seat.number)
+    }
+
     pub fn offer(&mut self, seat: Seat, route: Route, weight: usize, now: Instant, job: T) {
         let line = self.lines.iter().position(|line| line.route == route).unwrap_or_else(|| {
             self.lines.push(Line { route, asked: false, ready: VecDeque::new(), offered: 0 });

@@ -6,7 +6,10 @@ use async_stream::stream;
 use futures_util::Stream;
 
 use super::Triggers;
-use crate::proto::{Trigger, WatchTriggersRequest, WatchTriggersResponse};
+use crate::{
+    error::Result,
+    proto::{Trigger, WatchTriggersRequest, WatchTriggersResponse},
+};
 
 /// A trigger that fails fast changes its last error all the time.
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
@@ -15,10 +18,13 @@ impl Triggers {
     pub fn watch(
         self: &Arc<Self>,
         request: WatchTriggersRequest,
-    ) -> impl Stream<Item = WatchTriggersResponse> + use<> {
+    ) -> Result<impl Stream<Item = WatchTriggersResponse> + use<>> {
+        if !request.name.is_empty() {
+            self.handle(&request.name).map_err(|error| error.at("name"))?;
+        }
         let triggers = self.clone();
         let mut changes = self.services.changes.subscribe();
-        stream! {
+        Ok(stream! {
             let mut seen = BTreeMap::new();
             loop {
                 let looked = tokio::time::Instant::now();
@@ -46,7 +52,7 @@ impl Triggers {
                 }
                 tokio::time::sleep(LEAST_PAUSE.saturating_sub(looked.elapsed())).await;
             }
-        }
+        })
     }
 }
 

@@ -17,11 +17,12 @@ use crate::{
     },
 };
 
-/// How much of expired joins' parts is in memory at once.
-const EXPIRY_BYTES: u64 = 4 << 20;
+/// How much of joins' stored parts is read at once.
+const PARTS_BYTES: u64 = 4 << 20;
 
 impl Clerk {
-    /// Sets each job's next step. The jobs have guards of `plan`, and their keys to themselves.
+    /// Sets each job's next step, or puts it off. The jobs have guards of `plan`, and their keys to
+    /// themselves.
     pub async fn admit(&self, plan: &Plan, jobs: &mut [Box<Job>]) {
         let (state, now) = (&self.context.state, time::now_millis());
         let guards = || jobs.iter().filter_map(|job| job.guard.as_deref());
@@ -35,7 +36,7 @@ impl Clerk {
         let mut joins = self.live_joins(plan, join_keys).await.into_iter();
 
         let mut verdicts = Vec::with_capacity(jobs.len());
-        let (mut wanting_parts, mut keys) = (Vec::new(), Vec::new());
+        let (mut wanting_parts, mut keys, mut read) = (Vec::new(), Vec::new(), 0);
         for (index, job) in jobs.iter_mut().enumerate() {
             let Some(guard) = &job.guard else { continue };
             let mark: Option<Mark> = guard.history_key.as_ref().and_then(|_| marks.next()?);
@@ -44,9 +45,16 @@ impl Clerk {
             let verdict =
                 detection.map_or(Verdict::New, |d| d.verdict(mark, job.part.delivery_count));
             verdicts.push(verdict);
-            if verdict != Verdict::Duplicate && meet_join(job, open, now) {
+            let stored = open.as_ref().map_or(0, |open| open.weight);
+            let wants_parts = verdict != Verdict::Duplicate && meet_join(job, open, now);
+            let Some(guard) = &mut job.guard else { continue };
+            guard.put_off = wants_parts && read > PARTS_BYTES;
+            if guard.put_off {
+                guard.join = None;
+            } else if wants_parts {
+                read += stored;
                 wanting_parts.push(index);
-                keys.extend(job.guard.as_ref().and_then(|guard| guard.join_key.clone()));
+                keys.extend(guard.join_key.clone());
             }
         }
         for (index, (parts, holds)) in
@@ -68,6 +76,7 @@ impl Clerk {
         }
         for (job, verdict) in jobs.iter_mut().zip(verdicts) {
             job.step = match (verdict, &job.guard) {
+                (_, Some(guard)) if guard.put_off => Step::Admit,
                 (Verdict::New, Some(guard)) => guard.if_new.clone(),
                 (Verdict::InDoubt, _) => job.doubt("an earlier delivery may have been processed"),
                 _ => Step::End(Ending::Duplicate),
@@ -91,7 +100,7 @@ impl Clerk {
             };
             over.push(key);
             weight += ended.weight;
-            if weight > EXPIRY_BYTES {
+            if weight > PARTS_BYTES {
                 self.expire(plan, std::mem::take(&mut over)).await;
                 weight = 0;
             }

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::{
     Done, Engine,
     feeds::Tickets,
-    job::{Job, JobPart},
+    job::{Ending, Job, JobPart, Step},
 };
 use crate::{
-    message::MAX_FRAME_WEIGHT,
+    message::{MAX_FRAME_WEIGHT, dead_letter::Cause},
     proto::{AckMode, Delivery, Invocation, InvocationKind},
     provider::Settlement,
     trigger::{
@@ -35,6 +35,8 @@ pub struct Run {
     pub worker: Arc<Worker>,
     /// Its number with the worker.
     pub number: u64,
+    /// The end of the lease that its service last asked for.
+    pub extended_to: Option<Instant>,
 }
 
 impl Engine {
@@ -82,7 +84,7 @@ impl Engine {
         if self.plan.services().all(|service| self.unserved.contains(service)) {
             match self.record.suspended {
                 true => self.shed(),
-                false => self.inlets.iter().for_each(|inlet| inlet.feed.receiver.give_back()),
+                false => self.give_back_prefetched(),
             }
         }
     }
@@ -99,7 +101,14 @@ impl Engine {
         self.schedule.lines()[index].asked = false;
         let mut batches = Vec::with_capacity(most);
         while batches.len() < most && self.schedule.lines()[index].batches(batching, self.now) > 0 {
-            batches.push(self.schedule.take_batch(index, batching.size));
+            let mut batch = self.schedule.take_batch(index, batching.size);
+            if route.kind == InvocationKind::Handle {
+                for mut job in batch.extract_if(.., |job| job.has_expired()) {
+                    job.step = Step::End(Ending::Dead(Cause::expired()));
+                    self.moving.push_back(job);
+                }
+            }
+            batches.extend(Some(batch).filter(|batch| !batch.is_empty()));
         }
         self.running_jobs += batches.iter().map(Vec::len).sum::<usize>();
         if route.kind != InvocationKind::Handle {
@@ -157,6 +166,7 @@ impl Engine {
                 jobs,
                 worker: worker.clone(),
                 number: first_number + offset,
+                extended_to: None,
             };
             self.runs.insert(first_run + offset, until, run);
         }

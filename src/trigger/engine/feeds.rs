@@ -6,7 +6,7 @@ use super::{Engine, job::Job};
 use crate::{
     connection::Connection,
     message::dead_letter::{self, Origin},
-    provider::SubscriptionSpec,
+    provider::{SubscriptionSpec, selects},
     receiver::{Ask, Demand, Options, Receiver, Ticket},
     trigger::backlog::replay_backlog,
 };
@@ -26,6 +26,9 @@ pub struct Feed {
 pub struct Inlet {
     pub feed: Arc<Feed>,
     demand: Demand,
+    /// It had nothing at its last turn. It keeps fetching even if the other sources take all the
+    /// room, or they would starve it.
+    missed_turn: bool,
     generation: u32,
     connected: bool,
 }
@@ -37,6 +40,15 @@ pub struct Tickets(Vec<(Arc<Feed>, Vec<Ticket>)>);
 impl Feed {
     pub fn connection(&self) -> &Arc<Connection> {
         &self.receiver.options().connection
+    }
+
+    /// Whether a job of another feed would come through this one if it went back to its broker.
+    fn would_bring(&self, job: &Job) -> bool {
+        let (own, other) =
+            (&self.receiver.options().subscription, &job.feed.receiver.options().subscription);
+        Arc::ptr_eq(self.connection(), job.feed.connection())
+            && (&own.destination, &own.durable) == (&other.destination, &other.durable)
+            && selects(own.selector.as_ref(), &job.part.message)
     }
 }
 
@@ -104,7 +116,18 @@ impl Engine {
         };
         let receiver = Receiver::start(&self.clerk.context, options, self.plan.tuning);
         let demand = receiver.demand(0);
-        Inlet { feed: Arc::new(Feed { receiver, origin }), demand, generation: 0, connected: false }
+        let feed = Arc::new(Feed { receiver, origin });
+        Inlet { feed, demand, missed_turn: false, generation: 0, connected: false }
+    }
+
+    /// Leaves what has been prefetched to others, and fetches no more until there is room.
+    pub(super) fn give_back_prefetched(&mut self) {
+        for inlet in &mut self.inlets {
+            if std::mem::take(&mut inlet.missed_turn) {
+                inlet.demand.set(0);
+            }
+            inlet.feed.receiver.give_back();
+        }
     }
 
     /// Drops the waiting jobs of a subscription that was lost, since they will come again.
@@ -125,11 +148,15 @@ impl Engine {
 
     /// Whether a job's message is still this trigger's to process.
     pub(super) fn still_feeds(&self, job: &Job) -> bool {
-        let inlet = self.inlets.iter().find(|inlet| Arc::ptr_eq(&inlet.feed, &job.feed));
-        match job.ticket {
-            Some(ticket) => inlet.is_some_and(|inlet| ticket.generation() >= inlet.generation),
-            None => !self.inlets.is_empty(),
+        let Some(ticket) = job.ticket else { return !self.inlets.is_empty() };
+        if let Some(inlet) = self.inlets.iter().find(|inlet| Arc::ptr_eq(&inlet.feed, &job.feed)) {
+            return ticket.generation() >= inlet.generation;
         }
+        // The feed's successor may have fetched later messages, which would overtake this one if
+        // it went back.
+        job.attempts > 0
+            && job.feed.receiver.link().0 == ticket.generation()
+            && self.inlets.iter().any(|inlet| inlet.feed.would_bring(job))
     }
 
     /// Takes what there is room for, a fair share from each source, and tells whether it took any.
@@ -148,6 +175,7 @@ impl Engine {
             let ask = Ask { count: room.div_ceil(count - turn), bytes: usize::MAX, keep: true };
             let (taken, _) = feed.receiver.take(ask);
             room -= taken.len();
+            self.inlets[index].missed_turn = taken.is_empty();
             if !taken.is_empty() {
                 next_first = index + 1;
             }
@@ -157,14 +185,15 @@ impl Engine {
             }
         }
         self.first_inlet = next_first;
-        self.inlets.iter_mut().for_each(|inlet| inlet.demand.set(room));
+        for inlet in &mut self.inlets {
+            inlet.demand.set(room.max(inlet.missed_turn.into()));
+        }
         self.held > before
     }
 
     fn room(&mut self, capacity: usize) -> usize {
-        self.in_serial_order &= self.held > 0;
-        let unbudgeted = self.unticketed_bytes > 0 && self.charge.allowance() == 0;
-        if self.record.halt.is_some() || self.in_serial_order || unbudgeted {
+        self.changing_lanes &= self.held > 0;
+        if self.record.halt.is_some() || self.changing_lanes || self.is_over_budget() {
             return 0;
         }
         if self.plan.is_serial() {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::{
+    Feed,
     clerk::Clerk,
     job::{Ending, Job, Step},
 };
@@ -66,15 +67,20 @@ impl Clerk {
     }
 
     /// Sends a successful outcome's messages; on a transacted connection, together with the
-    /// acknowledgement.
-    pub async fn send(&self, job: &mut Job, sends: Vec<Outgoing>) -> Result<()> {
-        let own = job.feed.connection().clone();
+    /// job's acknowledgement.
+    pub async fn send(
+        &self,
+        feed: &Feed,
+        job: Option<&mut Box<Job>>,
+        sends: Vec<Outgoing>,
+    ) -> Result<()> {
+        let own = feed.connection();
         let report = |error: &Error| self.handle.note_error(&error.to_string());
-        let staged = backoff::persist(|| self.stage(&own, &sends), report).await?;
+        let staged = backoff::persist(|| self.stage(own, &sends), report).await?;
         if own.transacted {
             let sends = staged.sends.iter().map(|(_, to, message)| (to.clone(), message.clone()));
-            let ticket = job.ticket.take();
-            return job.feed.receiver.commit(ticket.as_slice(), sends.collect()).await;
+            let ticket = job.and_then(|job| job.ticket.take());
+            return feed.receiver.commit(ticket.as_slice(), sends.collect()).await;
         }
         let same_way = |a: &(Arc<Connection>, Destination, Message), b: &(_, _, _)| {
             Arc::ptr_eq(&a.0, &b.0) && a.1 == b.1
@@ -120,7 +126,7 @@ impl Clerk {
             Ending::Duplicate => return,
             Ending::Dead(cause) => match cause.reason {
                 DeadLetterReason::InDoubt | DeadLetterReason::DeliveryLimit => return,
-                DeadLetterReason::RetriesExhausted => None,
+                DeadLetterReason::RetriesExhausted | DeadLetterReason::Expired => None,
                 _ => Some(Mark::Completed),
             },
             _ => Some(Mark::Completed),

@@ -1,6 +1,6 @@
 //! Moving jobs from step to step.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Done, Engine,
@@ -16,6 +16,8 @@ use crate::{
 /// After this many workers have died running it, a message runs alone, so that the one that kills
 /// them does not use up its neighbours' deliveries.
 const SUSPECT_CRASHES: u32 = 2;
+/// How often a join that waits for memory looks at the budget.
+const MEMORY_CHECK: Duration = Duration::from_millis(50);
 
 impl Engine {
     pub(super) fn arrive(&mut self, job: Box<Job>) {
@@ -57,6 +59,9 @@ impl Engine {
                 _ if job.not_before.is_some_and(|due| due > self.now) => {
                     self.schedule.delay(job.seat, job.not_before.unwrap_or(self.now), job);
                 }
+                Step::Admit if self.must_wait_for_memory(&job) => {
+                    self.schedule.delay(job.seat, self.now + MEMORY_CHECK, job);
+                }
                 Step::Admit
                     if job.turn_keys().all(|key| self.turns.is_first(key, job.seat.number)) =>
                 {
@@ -88,6 +93,16 @@ impl Engine {
             .drain(|receiver, tickets| drop(receiver.settle(tickets, Settlement::Release)));
         self.returning
             .drain(|receiver, tickets| drop(receiver.settle(tickets, Settlement::Return)));
+    }
+
+    /// Whether the stored parts of the job's join must stay on disk for now. If nothing else can
+    /// run, the memory may be held by jobs that wait for this one.
+    fn must_wait_for_memory(&mut self, job: &Job) -> bool {
+        job.guard.as_ref().is_some_and(|guard| guard.put_off)
+            && self.is_over_budget()
+            && (self.admitting + self.running_jobs > 0
+                || self.schedule.lines().iter().any(|line| line.ready() > 0)
+                || !self.schedule.leads_its_lane(job.seat))
     }
 
     fn admit(&mut self, mut jobs: Vec<Box<Job>>) {
@@ -187,11 +202,12 @@ impl Engine {
 
     /// Gives back every message that has not reached a service yet, if that keeps their order.
     pub(super) fn shed(&mut self) {
-        self.inlets.iter().for_each(|inlet| inlet.feed.receiver.give_back());
+        self.give_back_prefetched();
         if self.runs.is_empty() && self.errands.is_empty() {
             for job in self.withdraw_all() {
-                match job.attempts {
-                    0 => self.give_back(job),
+                // With no ticket it has been acknowledged, and exists only here.
+                match (job.attempts, job.ticket) {
+                    (0, Some(_)) => self.give_back(job),
                     _ => self.moving.push_back(job),
                 }
             }

@@ -102,6 +102,8 @@ pub struct Guard {
     /// The stored parts of the AND join that it completes.
     pub parts: Vec<JobPart>,
     pub holds: Vec<BodyHold>,
+    /// Its admission was put off, since too many stored parts were being read at once.
+    pub put_off: bool,
     /// What to do if the resolver calls it new.
     pub if_new: Step,
     pub resolver_calls: u32,
@@ -175,6 +177,14 @@ impl Job {
         self.guard.as_ref().filter(|guard| guard.detects)?.plan.detection.as_ref()
     }
 
+    /// Whether it expired while it waited for its first attempt. A complete join does not expire.
+    pub fn has_expired(&self) -> bool {
+        let expiry = self.part.message.expire_time;
+        expiry.is_some_and(|expiry| time::millis(&expiry) <= time::now_millis())
+            && self.attempts == 0
+            && self.parts().nth(1).is_none()
+    }
+
     /// Counts another delivery, and tells whether it is still within `limit`.
     pub fn redeliver(&mut self, limit: u32) -> bool {
         self.counted = false;
@@ -244,6 +254,7 @@ impl Guard {
             join: None,
             parts: Vec::new(),
             holds: Vec::new(),
+            put_off: false,
             if_new: Step::Run,
             resolver_calls: 0,
         }))

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use tokio::sync::oneshot;
 
 use super::{Engine, dispatch::DELIVERIES_IN_A_RUN};
 use crate::{
@@ -39,15 +38,23 @@ impl Engine {
 
     pub(super) fn extend(&mut self, number: u64, lease: Option<Duration>) -> Result<()> {
         let until = self.now + lease.unwrap_or(self.plan.handler_timeout);
-        self.runs.renew(number / DELIVERIES_IN_A_RUN, until).map(drop).ok_or_else(stale)
+        let run = self.runs.renew(number / DELIVERIES_IN_A_RUN, until).ok_or_else(stale)?;
+        run.extended_to = Some(until);
+        Ok(())
+    }
+
+    /// Restarts the handler timeout, unless the service has asked for longer.
+    pub(super) fn note_reading(&mut self, number: u64) {
+        let (run, until) = (number / DELIVERIES_IN_A_RUN, self.now + self.plan.handler_timeout);
+        let asked = self.runs.get_mut(run).and_then(|run| run.extended_to);
+        self.runs.renew(run, asked.map_or(until, |asked| asked.max(until)));
     }
 }
 
 #[async_trait]
 impl StreamLease for Reader {
     fn progress(&mut self) -> Result<()> {
-        let (reply, _) = oneshot::channel();
-        self.handle.commands.send(Command::Extend(self.number, None, reply)).map_err(|_| stale())
+        self.handle.commands.send(Command::Reading(self.number)).map_err(|_| stale())
     }
 
     /// Only the outcome settles the delivery.

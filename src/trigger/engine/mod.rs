@@ -80,8 +80,8 @@ struct Engine {
 
     inlets: Vec<Inlet>,
     first_inlet: usize,
-    /// The trigger has stopped being serial, and takes nothing until its serial jobs are done.
-    in_serial_order: bool,
+    /// The trigger has become or stopped being serial, and takes nothing until its jobs are done.
+    changing_lanes: bool,
 
     /// A job is in exactly one of these five.
     moving: VecDeque<Box<Job>>,
@@ -171,7 +171,7 @@ impl Engine {
             now: Instant::now(),
             inlets: Vec::new(),
             first_inlet: 0,
-            in_serial_order: false,
+            changing_lanes: false,
             moving: VecDeque::new(),
             blocked: FxHashMap::default(),
             schedule: Schedule::default(),
@@ -319,6 +319,14 @@ impl Engine {
         self.clerk.handle.services.throttled(self.plan.concurrency)
     }
 
+    /// Whether the messages that no receiver accounts for have used up the trigger's share.
+    fn is_over_budget(&mut self) -> bool {
+        self.unticketed_bytes > 0 && {
+            self.charge.set(self.unticketed_bytes);
+            self.charge.allowance() == 0
+        }
+    }
+
     /// Brings the status and the budget up to date.
     fn show(&mut self) {
         self.charge.set(self.unticketed_bytes);
@@ -347,6 +355,7 @@ impl Engine {
             }
             Command::Lend(number, reply) => drop(reply.send(self.lend(number))),
             Command::Extend(number, lease, reply) => drop(reply.send(self.extend(number, lease))),
+            Command::Reading(number) => self.note_reading(number),
         }
     }
 
@@ -358,7 +367,7 @@ impl Engine {
         }
         self.record = record;
         if let Some(plan) = plan {
-            self.in_serial_order |= self.plan.is_serial() && !plan.is_serial();
+            self.changing_lanes |= self.plan.is_serial() != plan.is_serial();
             self.plan = plan;
             self.monitor = Monitor::Idle;
             self.restart_sweep();

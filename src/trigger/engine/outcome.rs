@@ -58,7 +58,7 @@ impl Engine {
             OutcomeKind::Success => address_replies(std::mem::take(&mut outcome.sends), &jobs),
             _ => Ok(Vec::new()),
         };
-        let mut succeeded = Vec::new();
+        let (feed, mut succeeded) = (jobs[0].feed.clone(), Vec::new());
         for (job, (kind, error)) in jobs.into_iter().zip(results) {
             match &sends {
                 Ok(sends) if kind == OutcomeKind::Success && !sends.is_empty() => {
@@ -68,15 +68,19 @@ impl Engine {
                 _ => self.judge(job, kind, error),
             }
         }
-        if let (Ok(sends), false) = (sends, succeeded.is_empty()) {
+        let rolled_back = succeeded.is_empty() && feed.connection().transacted;
+        if let Some(sends) = sends.ok().filter(|sends| !sends.is_empty() && !rolled_back) {
             self.hand_off(|clerk| async move {
-                let sent = clerk.send(&mut succeeded[0], sends).await;
+                let sent = clerk.send(&feed, succeeded.first_mut(), sends).await;
                 Done::Sent(succeeded, sent)
             });
         }
     }
 
     pub(super) fn handle_sent(&mut self, jobs: Vec<Box<Job>>, sent: Result<()>) {
+        if let (Err(refusal), true) = (&sent, jobs.is_empty()) {
+            self.last_error = Some(format!("an outcome cannot be sent: {refusal}"));
+        }
         for job in jobs {
             match &sent {
                 Ok(()) => self.judge(job, OutcomeKind::Success, ""),
