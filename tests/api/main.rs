@@ -16,5 +16,15 @@ mod serving;
 #[cfg(target_os = "linux")]
 mod stalled_clients;
 mod streaming;
+mod trigger_dead_letters;
+mod trigger_definitions;
 mod trigger_delivery;
 mod trigger_endpoints;
+mod trigger_duplicates;
+mod trigger_grpcurl;
+mod trigger_joins;
+mod trigger_orders;
+mod trigger_outcomes;
+mod trigger_rig;
+mod trigger_routing;
+mod trigger_states;
