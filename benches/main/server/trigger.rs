@@ -76,7 +76,7 @@ impl Server {
         let mut client = TriggerServiceClient::new(self.channel.clone());
         client.enable_trigger(EnableTriggerRequest { name: trigger.name.clone() }).await?;
         let done = work.await?;
-        let request = DisableTriggerRequest { name: trigger.name.clone(), ..Default::default() };
+        let request = DisableTriggerRequest { name: trigger.name.clone() };
         client.disable_trigger(request).await?;
         Ok(done)
     }
