@@ -188,6 +188,19 @@ async fn the_monitor_is_polled_until_it_succeeds_also_after_a_crash() {
 }
 
 #[tokio::test]
+async fn an_unanswered_poll_frees_its_slot_when_its_trigger_is_deleted() {
+    let monitored = Trigger { resource_monitor_service: "probe".into(), ..plain() };
+    let rig = Rig::new(after_failure(SuspendAndRetryLater, 10, monitored)).await;
+    let mut worker = rig.worker(&[SERVICE, "probe"], 1).await;
+    rig.feed(["m"]).await;
+    fail(&mut worker, TransientError, "").await;
+    assert_eq!(worker.next().await.kind(), InvocationKind::Monitor);
+    rig.delete(false).await;
+    rig.create_trigger(plain()).await.unwrap();
+    assert_eq!(work(&mut worker, 1).await, ["m"]);
+}
+
+#[tokio::test]
 async fn neither_monitor_nor_timer_undoes_an_operators_suspension() {
     for monitor in ["probe", ""] {
         let base = Trigger { resource_monitor_service: monitor.into(), ..plain() };

@@ -222,6 +222,10 @@ impl Engine {
             }
             tokio::task::coop::consume_budget().await;
         }
+        // Only polls of the monitor can be left, and nothing would time them out any more.
+        for (_, run) in self.runs.iter() {
+            run.worker.abandon(run.number);
+        }
     }
 
     fn at_once(&mut self, work: impl FnOnce(&mut Self)) {
