@@ -15,6 +15,7 @@ mod definition;
 pub mod error;
 pub mod filter;
 pub mod message;
+mod panics;
 pub mod producer;
 pub mod proto;
 pub mod provider;

@@ -13,7 +13,7 @@ use super::{
     failure::{Context, Result},
     signals::Signals,
 };
-use crate::{server, transport::Address};
+use crate::{panics, server, transport::Address};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,6 +39,7 @@ pub fn run(args: Args) -> Result<()> {
         EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    panics::make_fatal();
     // Every client and open upload takes descriptors. If the limit stays, it only serves fewer.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

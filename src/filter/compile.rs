@@ -17,7 +17,10 @@ use super::{
     subject::Header,
     value::{Type, Value},
 };
-use crate::error::{Error, Reason, Result, clip, quote};
+use crate::{
+    error::{Error, Reason, Result, clip, quote},
+    panics::contain,
+};
 
 const MAX_BYTES: usize = 16 << 10;
 const MAX_DEPTH: u16 = 64;
@@ -38,10 +41,15 @@ pub fn compile(text: &str) -> Result<Node> {
         Lowering { text, locals: Vec::new(), depth: 0, patterns: 0 }.condition(&tree)
     };
     thread::scope(|scope| {
-        let parser = thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, work);
+        let parser =
+            thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, || contain(work));
         let parser =
             parser.map_err(|cause| Error::io(Reason::TooMany, "compile the filter", &cause))?;
-        parser.join().unwrap_or_else(|_| Err(Reason::Internal.because("cannot compile the filter")))
+        parser
+            .join()
+            .ok()
+            .flatten()
+            .unwrap_or_else(|| Err(Reason::Internal.because("cannot compile the filter")))
     })
 }
 

@@ -21,7 +21,7 @@ use self::{
     node::Node,
     value::{MAX_STEPS, Stop},
 };
-use crate::error::Result;
+use crate::{error::Result, panics::contain};
 
 #[derive(Debug)]
 pub struct Filter(Node);
@@ -37,7 +37,8 @@ impl Filter {
 
     /// Whether the message matches, or why that cannot be told.
     pub fn holds(&self, subject: &Subject) -> Result<bool, String> {
-        match Evaluation::new(subject).truth(&self.0) {
+        let truth = contain(|| Evaluation::new(subject).truth(&self.0));
+        match truth.ok_or("evaluating the filter failed")? {
             Ok(holds) => Ok(holds),
             Err(Stop::Undefined) => Ok(false),
             Err(Stop::Unreadable(why)) => Err(why.to_owned()),
