@@ -1,4 +1,5 @@
 # Background processes. The file `processes` has a line for each, with the server's first.
+# The file `leftovers` names any files that a server leaves outside its directory.
 
 readonly start_seconds=180 stop_seconds=60
 
@@ -56,4 +57,5 @@ end_processes() {
         done
     done <processes
     rm -f processes
+    if [[ -f leftovers ]]; then xargs rm -f <leftovers; fi
 }

@@ -34,6 +34,7 @@
         <dead-letter-address>DLQ</dead-letter-address>
         <expiry-address>ExpiryQueue</expiry-address>
         <address-full-policy>PAGE</address-full-policy>
+        <max-read-page-bytes>20M</max-read-page-bytes>
         <auto-create-addresses>true</auto-create-addresses>
         <auto-create-queues>true</auto-create-queues>
         <auto-delete-addresses>false</auto-delete-addresses>

@@ -13,7 +13,7 @@ ssl_options.keyfile = $dir/server.key
 ssl_options.verify = verify_peer
 ssl_options.fail_if_no_peer_cert = false
 default_user = $user
-default_pass = "$password"
+default_pass = $password
 log.console.use_colors = off
 END
     echo '[].' >plugins
@@ -34,8 +34,7 @@ erlang_environment() {
 
 launch() {
     erlang_environment
-    # Left to itself, the server would start an epmd that outlives it. This one is given no address
-    # to listen on but 127.0.0.1.
+    # Left to itself, the server would start an epmd that outlives it.
     spawn epmd
     # With this variable the start script becomes the server, instead of staying as its parent.
     RUNNING_UNDER_SYSTEMD=true spawn "$home/lib/rabbitmq/sbin/rabbitmq-server"

@@ -11,6 +11,9 @@ configure() {
   "actions": ["Admin", "Read", "Write", "List", "Tagging"]
 }]}
 END
+    # No option moves these sockets.
+    printf '/tmp/seaweedfs-%s.sock\n' s3-grpc-$((port + 1)) filer-grpc-$((port + 3)) \
+        master-grpc-$((port + 5)) volume-grpc-$((port + 7)) >leftovers
     echo "URL=s3://triggerd"
     echo "ENDPOINT=http://127.0.0.1:$port"
     echo "ACCESS_KEY_ID=$user"
@@ -18,7 +21,7 @@ END
 }
 
 request() {
-    curl --silent --fail --max-time 3 --noproxy '*' --output /dev/null --user "$user:$password" \
+    curl --silent --fail --max-time 20 --noproxy '*' --output /dev/null --user "$user:$password" \
         --aws-sigv4 aws:amz:us-east-1:s3 --header "x-amz-content-sha256: UNSIGNED-PAYLOAD" \
         "http://127.0.0.1:$port/$1" "${@:2}"
 }
@@ -34,7 +37,7 @@ launch() {
         -volume.port=$((port + 6)) -volume.port.grpc=$((port + 7)) -volume.max=100 -volume.preStopSeconds=0
     await_log "Start Seaweed S3 API Server"
     await bucket_exists
-    # The gateway answers before there is a volume to store anything in.
+    # The gateway answers before it can store anything, by up to 20 s after a restart.
     await request triggerd/ready --upload-file ca.pem
     await request triggerd/ready --request DELETE
 }
