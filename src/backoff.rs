@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder, Retryable};
 use tokio::time::Instant;
 
 use crate::error::{Error, Result};
+
+const STABLE: Duration = Duration::from_secs(10);
 
 fn policy() -> ExponentialBuilder {
     ExponentialBuilder::new()
@@ -18,6 +20,30 @@ fn policy() -> ExponentialBuilder {
 /// The pauses between attempts. They never run out.
 pub fn delays() -> impl Iterator<Item = Duration> + Send {
     policy().build()
+}
+
+/// Paces the attempts to keep a connection or subscription, and keeps their log short.
+pub struct Reconnection {
+    delays: ExponentialBackoff,
+    reported: String,
+}
+
+impl Default for Reconnection {
+    fn default() -> Self {
+        Self { delays: policy().build(), reported: String::new() }
+    }
+}
+
+impl Reconnection {
+    /// The pause before the next attempt, and whether `cause` is news. An attempt that `lasted`
+    /// starts the back-off afresh.
+    pub fn handle_failure(&mut self, cause: &Error, lasted: Duration) -> (Duration, bool) {
+        if lasted > STABLE {
+            *self = Self::default();
+        }
+        let earlier = std::mem::replace(&mut self.reported, cause.to_string());
+        (self.delays.next().unwrap_or(STABLE), earlier != self.reported)
+    }
 }
 
 /// Repeats `attempt` until it succeeds or fails for good, and reports each transient failure.

@@ -8,7 +8,7 @@ use crate::{
     body::{Bodies, BodyHold, BodyHolder},
     error::{Reason, Result, quote},
     message::{Manifest, Message},
-    provider::{Backlog, Provider, Subscription, SubscriptionSpec},
+    provider::{Backlog, Credit, Page, Provider, Subscription, SubscriptionSpec, sift},
 };
 
 pub const DEFAULT_CONNECTION: &str = "default";
@@ -20,13 +20,27 @@ pub struct Connection {
     pub bodies: Option<Arc<Bodies>>,
     /// Triggers on it acknowledge and send in one local transaction.
     pub transacted: bool,
+    /// The same for connections that lead to the same messages.
+    pub broker: String,
+    /// Other replicas may take its messages, and cannot see this server's joins and history.
+    pub has_rivals: bool,
 }
 
 impl Connection {
+    /// A connection with no body store, to a broker that only this server uses.
+    pub fn new(name: &str, provider: Arc<dyn Provider>) -> Self {
+        let (name, broker) = (name.to_owned(), provider.name().to_owned());
+        Self { name, provider, bodies: None, transacted: false, broker, has_rivals: false }
+    }
+
     /// Subscribes. Where the broker cannot select, the caller applies the selector.
     pub async fn subscribe(&self, spec: &SubscriptionSpec) -> Result<Arc<dyn Subscription>> {
-        let selector = spec.selector.clone().filter(|_| self.provider.capabilities().selectors);
-        self.provider.subscribe(&SubscriptionSpec { selector, ..spec.clone() }).await
+        self.provider.subscribe(&sift::split(&*self.provider, spec).0).await
+    }
+
+    /// A page of a backlog. Its selector applies whether or not the broker can select.
+    pub async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page> {
+        sift::browse(&*self.provider, backlog, token, credit).await
     }
 
     /// Removes the messages that nobody holds, and then their bodies.

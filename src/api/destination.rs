@@ -94,7 +94,7 @@ impl DestinationService for Api {
         let names = [&*asked.destination, &asked.selector, &asked.durable_subscription];
         let (connection, backlog) = self.backlog(&asked.connection, names)?;
         let credit = Credit { count: page::size(asked.page_size), bytes: BROWSE_BYTES };
-        let page = connection.provider.browse(&backlog, &asked.page_token, credit).await?;
+        let page = connection.browse(&backlog, &asked.page_token, credit).await?;
         let messages = page.messages.into_iter().map(|browsed| Delivery {
             delivery_count: browsed.delivery_count,
             ..browsed.message.into_delivery(&backlog.destination, false)

@@ -203,7 +203,7 @@ impl Consumers {
         let mut all = if spec.durable.is_some() { self.all() } else { Vec::new() };
         all.retain(|consumer| {
             let other = consumer.receiver.options();
-            Arc::ptr_eq(&other.connection.provider, &connection.provider)
+            other.connection.broker == connection.broker
                 && other.subscription.destination == spec.destination
                 && other.subscription.durable == spec.durable
         });

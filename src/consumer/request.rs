@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Consumer, Consumers};
 use crate::{
     error::{Error, Reason, Result},
-    message::{Destination, prepare, random_token, time},
+    message::{Destination, prepare, time},
     proto::{self, AckMode, RequestRequest, RequestResponse},
 };
 
@@ -25,7 +25,7 @@ impl Consumers {
         if !message.reply_to.is_empty() {
             return Err(Error::invalid("message.reply_to", "the server sets this; leave it empty"));
         }
-        message.reply_to = Destination::topic(&format!("reply.{}", random_token())).to_string();
+        message.reply_to = Destination::reply().to_string();
         prepare(&mut message, time::timestamp(time::now_millis()))
             .map_err(|error| error.at("message"))?;
         let answered = CancellationToken::new();

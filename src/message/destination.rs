@@ -4,6 +4,7 @@ use crate::error::{Error, Reason, Result, quote};
 
 const QUEUE_SCHEME: &str = "queue://";
 const TOPIC_SCHEME: &str = "topic://";
+const REPLY_PREFIX: &str = "triggerd.reply.";
 const MAX_NAME_BYTES: usize = 200;
 /// Dead-letter queues carry another name inside theirs, and users must be able to name them.
 const MAX_DEAD_NAME_BYTES: usize = 255;
@@ -27,6 +28,17 @@ impl Destination {
     /// A topic whose name the server made.
     pub fn topic(name: &str) -> Self {
         Self(format!("{TOPIC_SCHEME}{name}").into())
+    }
+
+    /// A new topic for the reply to one request.
+    pub fn reply() -> Self {
+        Self::topic(&format!("{REPLY_PREFIX}{}", super::random_token()))
+    }
+
+    /// Whether this is a topic that lives for one request, so that a broker should keep nothing
+    /// for it once its one subscription has ended.
+    pub fn is_reply(&self) -> bool {
+        self.is_topic() && self.name().starts_with(REPLY_PREFIX)
     }
 
     /// Reads a request's `destination` field.

@@ -48,6 +48,11 @@ impl Message {
         self.encoded_len() + WEIGHT_OVERHEAD + self.properties.len() * PROPERTY_OVERHEAD
     }
 
+    /// The encoded size of all but the body's own bytes.
+    pub fn header_bytes(&self) -> usize {
+        self.encoded_len() - self.body.len()
+    }
+
     pub fn property(&self, name: &str) -> Option<&Value> {
         self.properties.get(name)?.kind.as_ref()
     }

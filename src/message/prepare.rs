@@ -1,4 +1,3 @@
-use prost::Message as _;
 use prost_types::Timestamp;
 
 use super::{
@@ -40,7 +39,7 @@ fn check_sizes(message: &Message) -> Result<()> {
         let text = format!("there are {properties}; give at most {MAX_PROPERTIES}");
         return exceeded("properties", text);
     }
-    let headers = message.encoded_len() - body;
+    let headers = message.header_bytes();
     if headers > MAX_HEADER_BYTES {
         let text = format!(
             "headers and properties take {headers} bytes, over the limit of {MAX_HEADER_BYTES}; \

@@ -1,13 +1,12 @@
 //! Whether a connection's broker can take a message as it is.
 
-use prost::Message as _;
 use prost_types::Timestamp;
 
 use crate::{
     connection::Connection,
     error::{Error, Reason, Result, quote},
     message::{self, DEFAULT_PRIORITY, MAX_INLINE_BODY, MAX_SENT_BODY, Message, RESERVED_BYTES},
-    provider::Capabilities,
+    provider::{Capabilities, MAX_EXPANSION},
 };
 
 /// The most that a body's tag and length add to an encoded message.
@@ -21,11 +20,10 @@ pub(super) struct Fit<'a> {
 
 impl<'a> Fit<'a> {
     pub fn of(connection: &'a Connection) -> Self {
-        // The embedded broker has no native clients, so a body that is read as a stream gains
-        // nothing by being in its log.
-        let embedded = connection.provider.name() == "embedded";
-        let max_body = if embedded { MAX_INLINE_BODY } else { MAX_SENT_BODY };
-        Self { connection, capabilities: connection.provider.capabilities(), max_body }
+        let capabilities = connection.provider.capabilities();
+        // Without native clients, a body that is read as a stream gains nothing by being inline.
+        let max_body = if capabilities.shared { MAX_SENT_BODY } else { MAX_INLINE_BODY };
+        Self { connection, capabilities, max_body }
     }
 
     /// [`message::prepare`], and then refuses the headers that the broker cannot honour.
@@ -47,7 +45,7 @@ impl<'a> Fit<'a> {
 
     /// The largest body that travels in this message.
     pub fn inline_limit(&self, message: &Message) -> Result<usize> {
-        let headers = message.encoded_len() - message.body.len();
+        let headers = self.connection.provider.header_bytes(message);
         let framing = if message.body.is_empty() { BODY_FRAMING } else { 0 };
         let room = self.room().checked_sub(headers + framing).ok_or_else(|| {
             let text = format!(
@@ -62,11 +60,12 @@ impl<'a> Fit<'a> {
 
     /// Whether the body must go to the store; an error if there is none.
     pub fn needs_store(&self, message: &Message, weight: usize) -> Result<bool> {
-        if weight <= self.room().min(self.max_body) {
+        let body = message.body.len();
+        if body + (weight - body) * MAX_EXPANSION <= self.room().min(self.max_body) {
             return Ok(false);
         }
         let limit = self.inline_limit(message)?;
-        match message.body.len() > limit {
+        match body > limit {
             true if self.connection.bodies.is_none() => {
                 Err(too_large(self.connection, limit).at("body"))
             }

@@ -42,7 +42,13 @@ impl Provider for Plain {
 
     fn capabilities(&self) -> Capabilities {
         let all = self.inner.capabilities();
-        Capabilities { max_message_bytes: SMALL_BROKER, priorities: false, delays: false, ..all }
+        Capabilities {
+            max_message_bytes: SMALL_BROKER,
+            priorities: false,
+            delays: false,
+            shared: true,
+            ..all
+        }
     }
 
     fn health(&self) -> Result<()> {
@@ -166,7 +172,7 @@ fn connect(
     provider: Arc<dyn Provider>,
     bodies: Option<&Arc<Bodies>>,
 ) -> Arc<Connection> {
-    Arc::new(Connection { name: name.into(), provider, bodies: bodies.cloned(), transacted: false })
+    Arc::new(Connection { bodies: bodies.cloned(), ..Connection::new(name, provider) })
 }
 
 fn sized(size: usize) -> Message {

@@ -6,9 +6,14 @@
 //!
 //! Methods that return a [`Confirmation`] start their work before they return, in call order, and
 //! never block. The caller bounds how much is under way.
+//!
+//! For a broker on a network, implement the narrower traits of [`remote`] instead.
 
 pub mod conformance;
 pub mod embedded;
+pub mod registry;
+pub mod remote;
+pub mod sift;
 mod types;
 
 use std::sync::Arc;
@@ -17,10 +22,13 @@ use async_trait::async_trait;
 
 pub use self::types::*;
 use crate::{
-    error::{Confirmation, Reason, Result},
+    error::{Confirmation, Error, Reason, Result},
     message::{Destination, Message},
     selector::Selector,
 };
+
+/// See [`Provider::header_bytes`].
+pub const MAX_EXPANSION: usize = 6;
 
 /// One broker. It reconnects by itself; meanwhile calls fail with
 /// [`Reason::BrokerUnavailable`].
@@ -30,6 +38,12 @@ pub trait Provider: Send + Sync + 'static {
     fn name(&self) -> &'static str;
 
     fn capabilities(&self) -> Capabilities;
+
+    /// What a message takes of [`Capabilities::max_message_bytes`] besides its body. At most
+    /// [`MAX_EXPANSION`] times what its headers add to its [weight](Message::weight).
+    fn header_bytes(&self, message: &Message) -> usize {
+        message.header_bytes()
+    }
 
     /// Why the broker cannot take messages now, if it cannot.
     fn health(&self) -> Result<()>;
@@ -59,7 +73,9 @@ pub trait Provider: Send + Sync + 'static {
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page>;
 
     /// Removes the messages that no subscription holds, durably, and counts them.
-    async fn purge(&self, backlog: &Backlog) -> Result<u64>;
+    async fn purge(&self, backlog: &Backlog) -> Result<u64> {
+        sift::take_all(self, backlog, |_| async { Ok(()) }).await
+    }
 
     /// Whether a stored message still carries a manifest of this body; `None` if the broker cannot
     /// tell. A message counts from its `send` until its acknowledgement is durable.
@@ -98,7 +114,7 @@ pub trait Subscription: Send + Sync + 'static {
 
     /// Acknowledges and sends, all or nothing. Needs [`Capabilities::transactions`].
     fn commit(&self, _tags: Vec<Tag>, _sends: Vec<(Destination, Message)>) -> Confirmation {
-        Box::pin(async { Err(Reason::Unsupported.because("this broker has no transactions")) })
+        Box::pin(async { Err(no_transactions()) })
     }
 
     /// Renews the broker's lease. Called only with a [`Capabilities::lease`].
@@ -113,6 +129,10 @@ pub trait Subscription: Send + Sync + 'static {
 
     /// Ends the subscription, and returns once its unsettled messages are back with the broker.
     async fn close(&self);
+}
+
+fn no_transactions() -> Error {
+    Reason::Unsupported.because("this broker has no transactions")
 }
 
 /// Whether `message` passes an optional selector.

@@ -8,7 +8,7 @@ use crate::{
 /// What a broker can do. A setting that needs more is refused when it is made.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
-    /// The largest encoded message that it carries. A larger body goes to the body store.
+    /// The largest message that it carries, with its headers. A larger body goes to the body store.
     pub max_message_bytes: usize,
     /// It applies selectors, and leaves a queue's other messages for other subscriptions.
     pub selectors: bool,
@@ -22,6 +22,25 @@ pub struct Capabilities {
     pub rereads: bool,
     /// How long it lets a subscription hold a message without an extension, if not for ever.
     pub lease: Option<Duration>,
+    /// Other servers and native programs can use it too.
+    pub shared: bool,
+    /// A queue and a topic of one name are two destinations.
+    pub namespaces: bool,
+}
+
+impl Capabilities {
+    /// A broker on a network that can do nothing special.
+    pub const PLAIN: Self = Self {
+        max_message_bytes: 1 << 20,
+        selectors: false,
+        priorities: false,
+        delays: false,
+        transactions: false,
+        rereads: false,
+        lease: None,
+        shared: true,
+        namespaces: true,
+    };
 }
 
 /// What to subscribe to.

@@ -16,32 +16,23 @@ const LAZY_ACKNOWLEDGEMENT: Duration = Duration::from_millis(50);
 const BURIAL_RETRY: Duration = Duration::from_secs(1);
 /// Nobody announces that the budget has room again.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);
-/// A subscription that lasted this long starts its back-off afresh.
-const STABLE: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(shared: Arc<Shared>) {
     let _stopped = shared.stopped.clone().drop_guard();
     let (connection, spec) = (&shared.options.connection, &shared.options.subscription);
-    let mut delays = backoff::delays();
-    let mut reported = String::new();
+    let mut pacing = backoff::Reconnection::default();
     while let Some(attempt) = shared.stop.run_until_cancelled(connection.subscribe(spec)).await {
+        let since = Instant::now();
         let cause = match attempt {
-            Ok(subscription) => {
-                let since = Instant::now();
-                let cause = serve(&shared, subscription).await;
-                if since.elapsed() > STABLE {
-                    (delays, reported) = (backoff::delays(), String::new());
-                }
-                cause
-            }
+            Ok(subscription) => serve(&shared, subscription).await,
             Err(cause) => cause,
         };
-        if !shared.stop.is_cancelled() && reported != cause.to_string() {
-            reported = cause.to_string();
+        let (delay, news) = pacing.handle_failure(&cause, since.elapsed());
+        if news && !shared.stop.is_cancelled() {
             tracing::warn!(destination = %spec.destination, %cause, "not subscribed; retrying");
         }
         lose(&shared, cause);
-        shared.stop.run_until_cancelled(sleep(delays.next().unwrap_or(STABLE))).await;
+        shared.stop.run_until_cancelled(sleep(delay)).await;
     }
     lose(&shared, Error::shutting_down());
 }

@@ -17,6 +17,7 @@ use http::{HeaderName, HeaderValue};
 use regex::{Captures, Regex};
 use serde::{Deserialize, Deserializer, de};
 
+use super::connection_config::ConnectionConfig;
 use crate::{
     error::{Error, Reason, Result},
     message::check_name,
@@ -34,19 +35,14 @@ pub struct Config {
     pub listen: Option<Text<Addresses>>,
     pub http_listen: Option<Text<Address>>,
     pub allow_remote: bool,
+    /// No other server runs this one's triggers, so its own joins and history are enough.
+    pub single_replica: bool,
     pub memory_budget: Option<Text<MemoryBudget>>,
     pub drain_timeout: Option<Text<humantime::Duration>>,
     #[serde(deserialize_with = "or_empty")]
     pub connections: BTreeMap<Text<Name>, ConnectionConfig>,
     #[serde(deserialize_with = "or_empty")]
     pub services: BTreeMap<Text<Name>, ServiceConfig>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ConnectionConfig {
-    pub url: Text<BrokerUrl>,
-    pub transaction: Option<Text<Transaction>>,
 }
 
 #[derive(Deserialize)]
@@ -73,16 +69,6 @@ pub struct Addresses(pub Vec<Address>);
 
 pub struct MemoryBudget(pub usize);
 
-pub enum BrokerUrl {
-    Embedded,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Transaction {
-    None,
-    Local,
-}
-
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display();
@@ -93,8 +79,9 @@ impl Config {
         let config: Option<Self> = serde_saphyr::from_reader_with_options(file, options)
             .map_err(|cause| Reason::InvalidArgument.because(format!("{name}: {cause}")))?;
         let mut config = config.unwrap_or_default();
-        if let (Some(Text(dir)), Some(beside)) = (&mut config.data_dir, path.parent()) {
-            *dir = beside.join(&dir);
+        let files = config.connections.values_mut().flat_map(ConnectionConfig::paths);
+        for Text(file) in files.chain(&mut config.data_dir) {
+            *file = path.with_file_name(&file);
         }
         for (Text(Name(service)), settings) in &config.services {
             if settings.url.is_none()
@@ -192,31 +179,6 @@ impl FromStr for MemoryBudget {
         match text.parse::<ByteSize>() {
             Ok(size) if size >= LEAST_BUDGET => Ok(Self(size.as_u64() as usize)),
             _ => Err(format!("give a memory budget of at least {LEAST_BUDGET}, such as 64MiB")),
-        }
-    }
-}
-
-impl FromStr for BrokerUrl {
-    type Err = &'static str;
-
-    /// The error leaves the URL out, since it may hold a password.
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.to_ascii_lowercase().as_str() {
-            "embedded" | "embedded:" | "embedded://" => Ok(Self::Embedded),
-            _ => Err("no provider takes this URL; the embedded broker's is embedded://"),
-        }
-    }
-}
-
-impl FromStr for Transaction {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.to_ascii_lowercase().as_str() {
-            "none" => Ok(Self::None),
-            "local" => Ok(Self::Local),
-            "xa" => Err("XA transactions are not supported; use local, or duplicate detection"),
-            _ => Err("give a transaction of none or local"),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The server: read the configuration, wire the parts, start and drain.
 
 mod config;
+mod connection_config;
+mod connections;
 mod data_dir;
 mod listener;
 mod parts;

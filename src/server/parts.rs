@@ -3,23 +3,22 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::{task::JoinHandle, time::timeout};
+use tokio::{task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    config::{BrokerUrl, Config, Text, Transaction},
+    config::{Config, Text},
+    connections,
     data_dir::DataDir,
 };
 use crate::{
     api::Api,
-    body::{Bodies, Directory},
     budget::{Budget, DEFAULT_BUDGET},
-    connection::{Connection, Connections, DEFAULT_CONNECTION, holder_of},
     consumer::Consumers,
     context::Context,
     error::Result,
     producer::Producer,
-    provider::{Provider, embedded::Embedded},
+    provider::Provider,
     state::Local,
     trigger::{
         Triggers,
@@ -36,7 +35,7 @@ const CLOSE_GRACE: Duration = Duration::from_secs(2);
 pub struct Parts {
     pub api: Api,
     providers: Vec<Arc<dyn Provider>>,
-    collector: JoinHandle<()>,
+    collectors: JoinSet<()>,
 }
 
 impl Parts {
@@ -44,26 +43,9 @@ impl Parts {
     pub async fn open(config: &Config, dir: &DataDir) -> Result<Self> {
         let budget = Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |b| b.0.0));
         let state = Arc::new(Local::open(&dir.state())?);
-        let embedded: Arc<dyn Provider> = Arc::new(Embedded::open(&dir.broker())?);
-        let holders = vec![holder_of(embedded.clone()), state.clone()];
-        let bodies =
-            Bodies::new(Arc::new(Directory::open(&dir.bodies())?), holders, budget.clone());
-        let connect = |name: &str, url: &BrokerUrl, transacted: bool| match url {
-            BrokerUrl::Embedded => {
-                let (provider, bodies) = (embedded.clone(), Some(bodies.clone()));
-                Connection { name: name.to_owned(), provider, bodies, transacted }
-            }
-        };
-        let configured = config.connections.iter().map(|(Text(name), connection)| {
-            connect(
-                &name.0,
-                &connection.url.0,
-                connection.transaction == Some(Text(Transaction::Local)),
-            )
-        });
-        let default = connect(DEFAULT_CONNECTION, &BrokerUrl::Embedded, false);
+        let opened = connections::open(config, dir, state.clone(), &budget)?;
         let context = Context {
-            connections: Connections::new([default].into_iter().chain(configured)),
+            connections: opened.connections,
             state,
             producer: Producer::new(budget.clone()),
             budget,
@@ -86,8 +68,9 @@ impl Parts {
             let serving = endpoint.run(api.triggers.clone());
             api.context.tasks.spawn(api.stopped.clone().run_until_cancelled_owned(serving));
         }
-        let collector = tokio::spawn(bodies.run(api.stopped.clone()));
-        Ok(Self { api, providers: vec![embedded], collector })
+        let collectors = opened.stores.into_iter().map(|bodies| bodies.run(api.stopped.clone()));
+        let collectors = collectors.collect();
+        Ok(Self { api, providers: opened.providers, collectors })
     }
 
     /// Takes no more messages, and waits for what clients and services have in hand. They can
@@ -106,9 +89,11 @@ impl Parts {
         let _ = timeout(CLOSE_GRACE, consumers.close()).await;
         stopped.cancel();
         context.tasks.close();
-        if timeout(CLOSE_GRACE, async { tokio::join!(self.collector, context.tasks.wait()) })
-            .await
-            .is_err()
+        if timeout(CLOSE_GRACE, async {
+            tokio::join!(self.collectors.join_all(), context.tasks.wait())
+        })
+        .await
+        .is_err()
         {
             tracing::warn!("closing with work unfinished; its messages stay unacknowledged");
         }

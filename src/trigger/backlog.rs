@@ -106,7 +106,7 @@ pub fn reshapes(old: &Plan, new: &Plan) -> bool {
 pub fn abandoned<'a>(old: &'a Plan, new: &Plan) -> Vec<&'a SubscriptionSpec> {
     let continued = |spec: &SubscriptionSpec| {
         let mut kept = new.sources.iter().map(|source| &source.subscription);
-        Arc::ptr_eq(&old.connection.provider, &new.connection.provider)
+        old.connection.broker == new.connection.broker
             && kept.any(|kept| match spec.durable {
                 Some(_) => kept.destination == spec.destination && kept.durable == spec.durable,
                 None => kept == spec && Arc::ptr_eq(&old.connection, &new.connection),

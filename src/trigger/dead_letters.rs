@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Duration};
 use super::{Triggers, handle::Handle, record::Record};
 use crate::{
     body::{self, BodyReader, ReadOptions},
-    connection::Connection,
     error::{Error, Reason, Result, quote},
     message::{
         Destination, MAX_FRAME_WEIGHT, Message,
@@ -13,13 +12,12 @@ use crate::{
         time,
     },
     proto::{DeadLetter, DeadLetterReason},
-    provider::{Backlog, Credit, Settlement, Subscription},
+    provider::{Backlog, Credit, sift},
     receiver::stream::DEFAULT_READ_TIMEOUT,
     selector::Selector,
 };
 
 const MAX_IDS: usize = 100;
-const REPLAY_BATCH: Credit = Credit { count: 1000, bytes: 1 << 20 };
 
 /// Which dead letters a request means.
 pub struct Choice {
@@ -43,7 +41,7 @@ impl Triggers {
     ) -> Result<(Vec<DeadLetter>, Option<String>)> {
         let (handle, backlog) = self.choose(choice, None)?;
         let credit = Credit { count, bytes: MAX_FRAME_WEIGHT / 2 };
-        let page = handle.plan().connection.provider.browse(&backlog, token, credit).await?;
+        let page = handle.plan().connection.browse(&backlog, token, credit).await?;
         Ok((
             page.messages.into_iter().map(|browsed| describe(browsed.message)).collect(),
             page.next,
@@ -62,8 +60,7 @@ impl Triggers {
         let message_ids = vec![id.to_owned()];
         let (handle, backlog) = self.choose(&Choice { trigger, reason: 0, message_ids }, None)?;
         let connection = handle.plan().connection.clone();
-        let mut page =
-            connection.provider.browse(&backlog, "", Credit { count: 1, bytes: 1 }).await?;
+        let mut page = connection.browse(&backlog, "", Credit { count: 1, bytes: 1 }).await?;
         let message = page.messages.pop().map(|browsed| browsed.message).ok_or_else(|| {
             let message = format!("the trigger has no dead letter {}; list them first", quote(id));
             Reason::NotFound.because(message).at("message_id")
@@ -91,10 +88,12 @@ impl Triggers {
         };
         handle.change(None, mark_replaying).await?;
         let plan = handle.plan();
-        let subscription = plan.connection.provider.subscribe(&backlog).await?;
-        let moved = move_all(&plan.connection, &*subscription, &replay_queue(&plan.name)).await;
-        subscription.close().await;
-        moved
+        let (connection, to) = (&plan.connection, &replay_queue(&plan.name));
+        let forward = |messages: Vec<Message>| async move {
+            let _holds: Vec<_> = messages.iter().filter_map(|m| connection.hold_body(m)).collect();
+            connection.provider.send(to, messages).await
+        };
+        sift::take_all(&*connection.provider, &backlog, forward).await
     }
 
     fn choose(&self, choice: &Choice, dead_by: Option<i64>) -> Result<(Arc<Handle>, Backlog)> {
@@ -118,27 +117,6 @@ impl Triggers {
         let selector = Selector::parse(&conditions.join(" AND "))?;
         let destination = dead_letter::queue_of_trigger(&choice.trigger);
         Ok((handle, Backlog { destination, durable: None, selector }))
-    }
-}
-
-async fn move_all(
-    connection: &Connection,
-    from: &dyn Subscription,
-    to: &Destination,
-) -> Result<u64> {
-    let mut moved = 0;
-    loop {
-        let batch = from.fetch(REPLAY_BATCH).await?;
-        if batch.is_empty() {
-            return Ok(moved);
-        }
-        let (tags, messages): (Vec<_>, Vec<_>) =
-            batch.into_iter().map(|r| (r.tag, r.message)).unzip();
-        let _holds: Vec<_> =
-            messages.iter().filter_map(|message| connection.hold_body(message)).collect();
-        moved += tags.len() as u64;
-        connection.provider.send(to, messages).await?;
-        from.settle(tags, Settlement::Acknowledge).await?;
     }
 }
 

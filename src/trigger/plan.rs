@@ -101,6 +101,7 @@ impl Plan {
             connection,
         };
         plan.check_combinations()?;
+        plan.check_rivals()?;
         Ok(plan)
     }
 
@@ -118,6 +119,23 @@ impl Plan {
             return Ok(());
         };
         Err(Error::invalid(refusal.0, refusal.1))
+    }
+
+    /// Refuses what would go wrong in silence if another replica took some of the messages.
+    fn check_rivals(&self) -> Result<()> {
+        let (field, loss) = match (&self.join, &self.detection) {
+            _ if !self.connection.has_rivals => return Ok(()),
+            (Some(_), _) => ("join", "split its joins"),
+            (_, Some(detection)) if detection.ttl.is_some() => {
+                ("duplicate_detection", "miss duplicates")
+            }
+            _ => return Ok(()),
+        };
+        let message = format!(
+            "this server keeps its state to itself, so a second one on the broker would {loss}; \
+             if it is the only one, set single_replica: true in the configuration"
+        );
+        Err(Reason::Unsupported.because(message).at(field))
     }
 
     /// Checks that the execute user may run every service.

@@ -152,8 +152,7 @@ impl Rig {
         let broker = Arc::new(Frail { inner, refuses_dead_letters, refuses_subscriptions, latest });
         let messages = ids.iter().map(|id| Message { id: id.to_string(), ..Default::default() });
         broker.send(&Destination::queue("in"), messages.collect()).await.unwrap();
-        let (name, provider) = (DEFAULT_CONNECTION.into(), broker.clone());
-        let connection = Connection { name, provider, bodies: None, transacted: false };
+        let connection = Connection::new(DEFAULT_CONNECTION, broker.clone());
         let budget = Budget::new(DEFAULT_BUDGET);
         let context = Context {
             connections: Connections::new([connection]),

@@ -1,6 +1,7 @@
 //! Tests of the real binary, through its API and its commands.
 
 mod big_file;
+mod brokers;
 mod cli;
 mod cli_resume;
 mod cli_trigger;

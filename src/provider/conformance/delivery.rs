@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use prost::Message as _;
 
 use super::{PLENTY, Rig, message, numbers, queue, soon, tags};
 use crate::{
@@ -71,7 +70,8 @@ pub async fn headers_properties_and_body_arrive_unchanged(rig: &mut Rig) {
 pub async fn empty_and_largest_bodies_arrive(rig: &mut Rig) {
     let mut largest = message(0);
     // The body's length takes a few more bytes to encode.
-    let size = rig.can().max_message_bytes.min(16 << 20) - largest.encoded_len() - 4;
+    let headers = rig.provider.header_bytes(&largest);
+    let size = rig.can().max_message_bytes.min(16 << 20) - headers - 5;
     largest.body = vec![0xa5; size].into();
     let queue = queue();
     rig.send(&queue, [Message { body: Default::default(), ..message(0) }, largest.clone()]).await;

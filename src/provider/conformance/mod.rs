@@ -7,13 +7,14 @@
 mod delivery;
 mod features;
 mod inspection;
+mod outages;
 mod topics;
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
-pub use self::{delivery::*, features::*, inspection::*, topics::*};
+pub use self::{delivery::*, features::*, inspection::*, outages::*, topics::*};
 use super::{
     Backlog, Capabilities, Credit, Provider, Received, Settlement, Subscription, SubscriptionSpec,
     Tag,
@@ -33,8 +34,14 @@ pub trait Harness: Send + 'static {
     /// Returns a provider that is connected to the broker.
     async fn open(&mut self) -> Arc<dyn Provider>;
 
-    /// Stops the broker and starts it again on the same data. The provider has been closed.
+    /// Stops the broker and starts it again on the same data. A provider that is not
+    /// [shared](Capabilities::shared) has been closed.
     async fn restart(&mut self);
+
+    /// Breaks every connection to a [shared](Capabilities::shared) broker, and allows new ones.
+    async fn cut(&mut self) {
+        panic!("the harness of a shared broker must be able to cut its connections");
+    }
 }
 
 /// Makes a `#[tokio::test]` of each check. The expression gives a [`Harness`], and may `.await`.
@@ -82,9 +89,13 @@ macro_rules! conformance_tests {
             competing_subscriptions_get_each_message_once
             a_restart_keeps_exactly_the_unacknowledged_messages
             closing_finishes_the_sends_under_way
+            a_cut_connection_ends_subscriptions_and_loses_nothing
+            sends_across_cuts_are_confirmed_only_if_stored
+            the_provider_outlives_a_restart_of_its_broker
             each_subscriber_gets_what_is_sent_after_it_attached
             a_plain_subscription_keeps_nothing_once_closed
             a_queue_and_a_topic_may_share_a_name
+            a_reply_reaches_only_the_subscription_that_waits_for_it
             durable_subscriptions_keep_their_own_backlogs_across_a_restart
             a_durable_name_belongs_to_its_topic
             attachments_to_one_durable_subscription_compete

@@ -25,6 +25,9 @@ pub async fn a_plain_subscription_keeps_nothing_once_closed(rig: &mut Rig) {
 }
 
 pub async fn a_queue_and_a_topic_may_share_a_name(rig: &mut Rig) {
+    if !rig.can().namespaces {
+        return;
+    }
     let queue = queue();
     let topic = Backlog { destination: Destination::topic(queue.destination.name()), ..topic() };
     let taker = rig.subscribe(&topic).await;
@@ -32,6 +35,19 @@ pub async fn a_queue_and_a_topic_may_share_a_name(rig: &mut Rig) {
     rig.send(&topic, [message(1)]).await;
     taker.expect([1]).await;
     rig.expect_left(&queue, [0]).await;
+}
+
+pub async fn a_reply_reaches_only_the_subscription_that_waits_for_it(rig: &mut Rig) {
+    let [one, other, late] =
+        [(); 3].map(|()| Backlog { destination: Destination::reply(), ..topic() });
+    let takers = [rig.subscribe(&one).await, rig.subscribe(&other).await];
+    for (number, to) in [&one, &other, &late].into_iter().enumerate() {
+        rig.send(to, [message(number)]).await;
+    }
+    for (number, taker) in takers.iter().enumerate() {
+        taker.acknowledge(&taker.expect([number]).await).await;
+        taker.expect_nothing().await;
+    }
 }
 
 pub async fn durable_subscriptions_keep_their_own_backlogs_across_a_restart(rig: &mut Rig) {

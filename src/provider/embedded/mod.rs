@@ -165,6 +165,8 @@ impl Provider for Embedded {
             transactions: true,
             rereads: true,
             lease: None,
+            shared: false,
+            namespaces: true,
         }
     }
 

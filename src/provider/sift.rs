@@ -1,0 +1,113 @@
+//! Going through a backlog under a selector, whether or not its broker can select.
+
+use tokio::time::Instant;
+
+use super::{Backlog, Credit, Page, Provider, Settlement, Subscription, Tag, selects};
+use crate::{
+    error::{Reason, Result},
+    message::Message,
+    selector::Selector,
+};
+
+const BATCH: Credit = Credit { count: 1000, bytes: 1 << 20 };
+
+/// What the broker is asked for, and the selector that is left for the caller to apply.
+pub fn split<'a>(
+    provider: &(impl Provider + ?Sized),
+    backlog: &'a Backlog,
+) -> (Backlog, Option<&'a Selector>) {
+    match provider.capabilities().selectors {
+        true => (backlog.clone(), None),
+        false => (Backlog { selector: None, ..backlog.clone() }, backlog.selector.as_ref()),
+    }
+}
+
+/// A page that is empty only if it is the last.
+pub async fn browse(
+    provider: &dyn Provider,
+    backlog: &Backlog,
+    token: &str,
+    credit: Credit,
+) -> Result<Page> {
+    let (backlog, selector) = split(provider, backlog);
+    let mut token = token.to_owned();
+    loop {
+        let mut page = provider.browse(&backlog, &token, credit).await?;
+        page.messages.retain(|shown| selects(selector, &shown.message));
+        match page.next {
+            Some(next) if page.messages.is_empty() => token = next,
+            _ => return Ok(page),
+        }
+    }
+}
+
+/// Passes the backlog's messages to `take` in batches, acknowledges each batch after it, and counts
+/// them. What arrives meanwhile may be left. Not cancel-safe.
+pub async fn take_all<F: Future<Output = Result<()>>>(
+    provider: &(impl Provider + ?Sized),
+    backlog: &Backlog,
+    take: impl Fn(Vec<Message>) -> F,
+) -> Result<u64> {
+    // A bound, or a busy sender would keep this going for ever. Statistics may lag, hence the slack.
+    let most = match provider.depth(&backlog.destination).await {
+        Ok(Some(depth)) => {
+            let known = |name| depth.durable.iter().any(|(other, _)| other == name);
+            if !depth.durable.is_empty() && !backlog.durable.as_ref().is_none_or(known) {
+                return Ok(0);
+            }
+            depth.messages * 2 + BATCH.count as u64
+        }
+        Ok(None) => return Ok(0),
+        Err(cause) if cause.reason() == Reason::Unsupported => u64::MAX,
+        Err(cause) => return Err(cause),
+    };
+    let (asked, selector) = split(provider, backlog);
+    let subscription = provider.subscribe(&asked).await?;
+    let lease = provider.capabilities().lease;
+    let mut sieve = Sieve { from: &*subscription, spared: Vec::new(), renewed: Instant::now() };
+    let taking = async {
+        let mut taken = 0;
+        while taken + (sieve.spared.len() as u64) < most
+            && let Some((tags, messages)) = sieve.next(selector, lease).await?
+        {
+            if !tags.is_empty() {
+                taken += tags.len() as u64;
+                take(messages).await?;
+                subscription.settle(tags, Settlement::Acknowledge).await?;
+            }
+        }
+        Ok(taken)
+    };
+    let taken = taking.await;
+    drop(subscription.settle(sieve.spared, Settlement::Return));
+    subscription.close().await;
+    taken
+}
+
+struct Sieve<'a> {
+    from: &'a dyn Subscription,
+    /// Held to the end, since they would come again at once.
+    spared: Vec<Tag>,
+    renewed: Instant,
+}
+
+impl Sieve<'_> {
+    /// What the selector passes of the next batch; `None` at the end.
+    async fn next(
+        &mut self,
+        selector: Option<&Selector>,
+        lease: Option<std::time::Duration>,
+    ) -> Result<Option<(Vec<Tag>, Vec<Message>)>> {
+        if lease.is_some_and(|lease| self.renewed.elapsed() > lease / 3) {
+            self.renewed = Instant::now();
+            self.from.extend(self.spared.clone()).await?;
+        }
+        let mut batch = self.from.fetch(BATCH).await?;
+        if batch.is_empty() {
+            return Ok(None);
+        }
+        let spared = batch.extract_if(.., |received| !selects(selector, &received.message));
+        self.spared.extend(spared.map(|received| received.tag));
+        Ok(Some(batch.into_iter().map(|received| (received.tag, received.message)).unzip()))
+    }
+}

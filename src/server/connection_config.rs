@@ -1,0 +1,140 @@
+//! One connection in the configuration file.
+
+use std::{path::PathBuf, str::FromStr, time::Duration};
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use url::Url;
+
+use super::config::Text;
+use crate::{
+    error::{Error, Result},
+    provider::{
+        registry,
+        remote::{Settings, TlsFiles},
+    },
+};
+
+const LEAST_LEASE: Duration = Duration::from_secs(1);
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+const LEAST_MESSAGE_SIZE: ByteSize = ByteSize::kib(16);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConnectionConfig {
+    pub url: Text<BrokerUrl>,
+    pub transaction: Option<Text<Transaction>>,
+    username: Option<Text<String>>,
+    password: Option<Text<String>>,
+    tls: Option<TlsConfig>,
+    create: Option<bool>,
+    lease: Option<Text<humantime::Duration>>,
+    max_message_size: Option<Text<ByteSize>>,
+}
+
+/// The paths are relative to the file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TlsConfig {
+    ca_file: Option<Text<PathBuf>>,
+    cert_file: Option<Text<PathBuf>>,
+    key_file: Option<Text<PathBuf>>,
+}
+
+pub enum BrokerUrl {
+    Embedded,
+    Remote(Url),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transaction {
+    None,
+    Local,
+}
+
+impl ConnectionConfig {
+    pub fn paths(&mut self) -> impl Iterator<Item = &mut Text<PathBuf>> {
+        let tls = self.tls.iter_mut();
+        tls.flat_map(|tls| [&mut tls.ca_file, &mut tls.cert_file, &mut tls.key_file]).flatten()
+    }
+
+    /// `None` for the embedded broker.
+    pub fn settings(&self) -> Result<Option<Settings>> {
+        let BrokerUrl::Remote(url) = &self.url.0 else {
+            return self.check_embedded().map(|()| None);
+        };
+        let usual = Settings::new(url.clone());
+        let lease = self.lease.as_ref().map_or(usual.lease, |lease| *lease.0);
+        if !(LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
+            return Err(Error::invalid("lease", "give a lease from 1s to 1h"));
+        }
+        let max_size = self.max_message_size.as_ref().map(|size| size.0);
+        if max_size.is_some_and(|size| size < LEAST_MESSAGE_SIZE) {
+            let message = format!("give at least {LEAST_MESSAGE_SIZE}");
+            return Err(Error::invalid("max_message_size", message));
+        }
+        Ok(Some(Settings {
+            username: self.username.clone().map(|text| text.0),
+            password: self.password.clone().map(|text| text.0),
+            tls: self.tls.as_ref().map(TlsConfig::files).transpose()?.unwrap_or_default(),
+            create: self.create.unwrap_or(usual.create),
+            lease,
+            max_message_bytes: max_size.map(|size| size.as_u64() as usize),
+            ..usual
+        }))
+    }
+
+    fn check_embedded(&self) -> Result<()> {
+        let given = [
+            ("username", self.username.is_some()),
+            ("password", self.password.is_some()),
+            ("tls", self.tls.is_some()),
+            ("create", self.create == Some(false)),
+            ("lease", self.lease.is_some()),
+            ("max_message_size", self.max_message_size.is_some()),
+        ];
+        given.into_iter().find(|(_, given)| *given).map_or(Ok(()), |(field, _)| {
+            Err(Error::invalid(field, "the embedded broker has no such setting; remove it"))
+        })
+    }
+}
+
+impl TlsConfig {
+    fn files(&self) -> Result<TlsFiles> {
+        let [ca, chain, key] = [&self.ca_file, &self.cert_file, &self.key_file]
+            .map(|path| path.clone().map(|path| path.0));
+        if chain.is_some() != key.is_some() {
+            return Err(Error::invalid("tls", "give both cert_file and key_file, or neither"));
+        }
+        let files = TlsFiles { ca, identity: chain.zip(key) };
+        files.client_config()?;
+        Ok(files)
+    }
+}
+
+impl FromStr for BrokerUrl {
+    type Err = String;
+
+    /// The error leaves the URL out, since it may hold a password.
+    fn from_str(text: &str) -> Result<Self, String> {
+        if matches!(&*text.trim().to_ascii_lowercase(), "embedded" | "embedded:" | "embedded://") {
+            return Ok(Self::Embedded);
+        }
+        let url = Url::parse(text).map_err(|cause| format!("this is not a URL: {cause}"))?;
+        registry::check(&url).map_err(|error| error.to_string())?;
+        Ok(Self::Remote(url))
+    }
+}
+
+impl FromStr for Transaction {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "none" => Ok(Self::None),
+            "local" => Ok(Self::Local),
+            "xa" => Err("XA transactions are not supported; use local, or duplicate detection"),
+            _ => Err("give a transaction of none or local"),
+        }
+    }
+}
