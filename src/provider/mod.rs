@@ -11,6 +11,8 @@
 
 pub mod conformance;
 pub mod embedded;
+#[cfg(feature = "nats")]
+pub mod nats;
 pub mod registry;
 pub mod remote;
 pub mod sift;
