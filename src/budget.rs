@@ -38,6 +38,10 @@ impl Budget {
         Self { half, incoming: Arc::new(Semaphore::new(half)), outgoing: Arc::default() }
     }
 
+    pub fn bytes(&self) -> usize {
+        2 * self.half
+    }
+
     /// Waits, in turn, for room for incoming bytes. Cancel-safe. Never wait for a client or for a
     /// second admission while holding one.
     pub async fn admit(&self, bytes: usize) -> Admission {

@@ -2,6 +2,7 @@
 
 mod consumer;
 mod destination;
+mod intake;
 mod mask;
 mod metering;
 mod page;
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming, server::NamedService, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-pub use self::{metering::meter, status::explain_oversize};
+pub use self::{intake::Intake, metering::meter, status::explain_oversize};
 use crate::{
     consumer::Consumers,
     context::Context,

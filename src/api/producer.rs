@@ -38,8 +38,9 @@ impl ProducerService for Api {
     type PublishStream = Responses<PublishResponse>;
 
     async fn send(&self, request: Request<SendRequest>) -> Reply<SendResponse> {
-        let SendRequest { connection, destination, messages } = request.into_inner();
+        let (_, intake, SendRequest { connection, destination, messages }) = request.into_parts();
         let sending = self.begin_send(&connection, &destination, messages).await?;
+        drop(intake);
         sending.confirmation.await?;
         Ok(Response::new(SendResponse { message_ids: sending.ids }))
     }
@@ -86,7 +87,8 @@ impl ProducerService for Api {
     }
 
     async fn request(&self, request: Request<RequestRequest>) -> Reply<RequestResponse> {
-        Ok(Response::new(self.consumers.request(request.into_inner()).await?))
+        let (_, intake, request) = request.into_parts();
+        Ok(Response::new(self.consumers.request(request, || drop(intake)).await?))
     }
 
     async fn send_stream(

@@ -15,8 +15,13 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Consumers {
     /// The reply comes on a topic of its own, so that it needs no correlation id to be found, and
-    /// one that comes too late leaves nothing behind.
-    pub async fn request(self: &Arc<Self>, request: RequestRequest) -> Result<RequestResponse> {
+    /// one that comes too late leaves nothing behind. `admitted` is called once the byte budget
+    /// counts the request.
+    pub async fn request(
+        self: &Arc<Self>,
+        request: RequestRequest,
+        admitted: impl FnOnce(),
+    ) -> Result<RequestResponse> {
         let connection = self.context.connections.get(&request.connection)?;
         let destination = Destination::parse_field(&request.destination)?;
         let timeout = time::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_TIMEOUT);
@@ -40,6 +45,7 @@ impl Consumers {
         inbox.receiver.attached().await?;
         let mut sending =
             self.context.producer.send(connection, &destination, vec![message]).await?;
+        admitted();
         sending.confirmation.await?;
         let message_id = sending.ids.pop().unwrap_or_default();
         let Some(reply) = inbox.receive(1, Some(timeout)).await?.pop() else {

@@ -12,7 +12,7 @@ use futures_util::{Stream, stream};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::Server};
-use tower::util::MapResponseLayer;
+use tower::util::{MapRequestLayer, MapResponseLayer};
 
 use crate::{
     api,
@@ -68,7 +68,13 @@ impl Listener {
         }
     }
 
-    pub async fn serve_grpc(self, routes: Routes, budget: Budget, stop: CancellationToken) {
+    pub async fn serve_grpc(
+        self,
+        routes: Routes,
+        budget: Budget,
+        intake: api::Intake,
+        stop: CancellationToken,
+    ) {
         let meter = move |response| api::meter(api::explain_oversize(response), budget.clone());
         let router = Server::builder()
             .max_frame_size(FRAME_BYTES)
@@ -77,6 +83,7 @@ impl Listener {
             .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
+            .layer(MapRequestLayer::new(move |request| intake.count(request)))
             .layer(MapResponseLayer::new(meter))
             .add_routes(routes);
         let served = match self {

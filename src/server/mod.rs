@@ -70,11 +70,13 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         tracing::info!(address = %listener.address(), "serving HTTP");
         serving.spawn(listener.serve_http(probes::router(draining.clone()), stopped.clone()));
     }
+    let intake = api::Intake::new(&parts.api.context.budget);
     for listener in listeners {
         tracing::info!(address = %listener.address(), "serving gRPC");
         serving.spawn(listener.serve_grpc(
             routes.clone(),
             parts.api.context.budget.clone(),
+            intake.clone(),
             stopped.clone(),
         ));
     }
