@@ -12,6 +12,7 @@ pub mod connection;
 pub mod consumer;
 pub mod context;
 mod definition;
+pub mod durables;
 pub mod error;
 pub mod filter;
 pub mod message;

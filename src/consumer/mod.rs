@@ -19,13 +19,12 @@ use tokio_util::sync::CancellationToken;
 pub use self::{instance::Consumer, settle::Act};
 use self::{instance::MAX_IN_FLIGHT, spec::Spec};
 use crate::{
-    connection::Connection,
     context::Context,
     definition::{self, check_etag, new_etag},
+    durables::Taker,
     error::{Error, Reason, Result, quote},
     message::{Destination, check_name, random_token},
     proto,
-    provider::SubscriptionSpec,
     receiver::Lender,
     state::Kind,
 };
@@ -79,8 +78,9 @@ impl Consumers {
         stamp(&mut definition);
         let stored_or_shared = !definition.name.is_empty() || spec.subscription.durable.is_some();
         let changing = if stored_or_shared { Some(self.changing.lock().await) } else { None };
+        let taker = Taker::consumer(&definition.name);
+        self.context.durables.check_selector(&taker, &spec.connection, &spec.subscription)?;
         let consumer = if definition.name.is_empty() {
-            self.check_same_selector(&spec)?;
             if validate_only {
                 return Ok(definition);
             }
@@ -92,8 +92,7 @@ impl Consumers {
                     format!("the consumer {} exists; use or delete it", quote(&definition.name));
                 return Err(Reason::AlreadyExists.because(message).at("name"));
             }
-            self.directory.read().check_room()?;
-            self.check_same_selector(&spec)?;
+            self.directory.read().check_room(&spec)?;
             if validate_only {
                 return Ok(definition);
             }
@@ -151,15 +150,8 @@ impl Consumers {
         let consumer = find()?;
         let options = consumer.receiver.options();
         if discard_backlog {
-            let sharers = self.sharing(&options.connection, &options.subscription);
-            if let Some(other) = sharers.iter().find(|other| other.name != name) {
-                let message = format!(
-                    "the consumer {} takes from the same durable subscription; delete it first, \
-                     or keep the backlog",
-                    quote(&other.name)
-                );
-                return Err(Reason::BacklogWouldBeLost.because(message).at("discard_backlog"));
-            }
+            let taker = Taker::consumer(name);
+            self.context.durables.check_sole(&taker, &options.connection, &options.subscription)?;
         }
         if consumer.named {
             self.store(name, None).await?;
@@ -181,7 +173,9 @@ impl Consumers {
     /// Stops lending, and waits until clients have settled what they hold. Cancel-safe.
     pub async fn drain(&self) {
         self.directory.write().draining = true;
-        let all = self.all();
+        let mut all = self.all();
+        // An invocation that is finishing may still ask and wait for a reply.
+        all.retain(|consumer| !consumer.destination().is_reply());
         all.iter().for_each(|consumer| consumer.stop_lending(false));
         while !all.iter().all(|consumer| consumer.is_settled()) {
             tokio::time::sleep(SETTLED_POLL).await;
@@ -196,36 +190,6 @@ impl Consumers {
 
     fn all(&self) -> Vec<Arc<Consumer>> {
         self.directory.read().by_name.values().cloned().collect()
-    }
-
-    /// The consumers of this subscription, if it is durable.
-    fn sharing(&self, connection: &Connection, spec: &SubscriptionSpec) -> Vec<Arc<Consumer>> {
-        let mut all = if spec.durable.is_some() { self.all() } else { Vec::new() };
-        all.retain(|consumer| {
-            let other = consumer.receiver.options();
-            other.connection.broker == connection.broker
-                && other.subscription.destination == spec.destination
-                && other.subscription.durable == spec.durable
-        });
-        all
-    }
-
-    /// A durable subscription has one selector, so a second would change what the others get.
-    fn check_same_selector(&self, spec: &Spec) -> Result<()> {
-        let differs = |other: &Arc<Consumer>| {
-            other.receiver.options().subscription.selector != spec.subscription.selector
-        };
-        match self.sharing(&spec.connection, &spec.subscription).into_iter().find(differs) {
-            Some(other) => {
-                let message = format!(
-                    "the consumer {} has this durable subscription with another selector; give \
-                     the same selector, or another subscription name",
-                    quote(&other.name)
-                );
-                Err(Reason::WrongState.because(message).at("selector"))
-            }
-            None => Ok(()),
-        }
     }
 
     async fn store(&self, name: &str, definition: Option<&proto::Consumer>) -> Result<()> {
@@ -251,7 +215,9 @@ impl Consumers {
         done: Option<CancellationToken>,
     ) -> Result<Arc<Consumer>> {
         let mut directory = self.directory.write();
-        directory.check_room()?;
+        directory.check_room(&spec)?;
+        let taker = Taker::consumer(&definition.name);
+        self.context.durables.note(taker, &spec.connection, [&spec.subscription]);
         let consumer = Arc::new(Consumer::start(&self.context, definition, spec, done.is_none()));
         directory.by_name.insert(consumer.name.clone(), consumer.clone());
         directory.by_lender.insert(consumer.lender, consumer.clone());
@@ -273,6 +239,7 @@ impl Consumers {
             directory.by_name.remove(&consumer.name);
             directory.by_lender.remove(&consumer.lender);
         }
+        self.context.durables.forget(&Taker::consumer(&consumer.name));
         consumer.stop_lending(true);
         consumer.close().await;
         consumer.vacancy.notify_waiters();
@@ -280,8 +247,8 @@ impl Consumers {
 }
 
 impl Directory {
-    fn check_room(&self) -> Result<()> {
-        if self.draining {
+    fn check_room(&self, spec: &Spec) -> Result<()> {
+        if self.draining && !spec.subscription.destination.is_reply() {
             Err(Error::shutting_down())
         } else if self.by_name.len() >= MAX_CONSUMERS {
             Err(Reason::TooMany.because(format!(

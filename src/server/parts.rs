@@ -49,6 +49,7 @@ impl Parts {
             state,
             producer: Producer::new(budget.clone()),
             budget,
+            durables: Default::default(),
             tasks: TaskTracker::new(),
         };
         let access = config.services.iter().map(|(Text(name), service)| {

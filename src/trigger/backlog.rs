@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Triggers, dead_letters::replay_queue, handle::Handle, plan::Plan};
 use crate::{
+    durables::Taker,
     error::{Reason, Result},
     message::time,
     proto::OpenJoin,
@@ -43,6 +44,39 @@ impl Triggers {
         Ok(!self.context.state.list_joins(trigger, "", 1).await?.is_empty())
     }
 
+    pub(super) fn check_selectors(&self, plan: &Plan) -> Result<()> {
+        let taker = Taker::trigger(&plan.name);
+        plan.sources.iter().enumerate().try_for_each(|(index, source)| {
+            let checked = self.context.durables.check_selector(
+                &taker,
+                &plan.connection,
+                &source.subscription,
+            );
+            checked.map_err(|error| error.at(format!("sources[{index}]")))
+        })
+    }
+
+    pub(super) fn note_subscriptions(&self, plan: &Plan) {
+        let specs = plan.sources.iter().map(|source| &source.subscription);
+        self.context.durables.note(Taker::trigger(&plan.name), &plan.connection, specs);
+    }
+
+    /// The topic subscriptions of `old` whose messages neither `new` nor anyone else would get.
+    pub(super) fn abandoned<'a>(&self, old: &'a Plan, new: &Plan) -> Vec<&'a SubscriptionSpec> {
+        let continued = |spec: &SubscriptionSpec| {
+            let mut kept = new.sources.iter().map(|source| &source.subscription);
+            old.connection.broker == new.connection.broker
+                && kept.any(|kept| match spec.durable {
+                    Some(_) => kept.destination == spec.destination && kept.durable == spec.durable,
+                    None => kept == spec && Arc::ptr_eq(&old.connection, &new.connection),
+                })
+        };
+        let taker = Taker::trigger(&old.name);
+        let sole = |spec| self.context.durables.check_sole(&taker, &old.connection, spec).is_ok();
+        let specs = old.sources.iter().map(|source| &source.subscription);
+        specs.filter(|spec| spec.destination.is_topic() && !continued(spec) && sole(spec)).collect()
+    }
+
     /// Refuses an update to `new` that would discard messages.
     pub(super) async fn check_nothing_is_lost(&self, handle: &Handle, new: &Plan) -> Result<()> {
         let old = handle.plan();
@@ -50,7 +84,7 @@ impl Triggers {
             let message = format!("{loss}; let the trigger finish them, or set force");
             Err(Reason::BacklogWouldBeLost.because(message).at(field))
         };
-        for spec in abandoned(&old, new) {
+        for spec in self.abandoned(&old, new) {
             let topic = &spec.destination;
             let waiting = match &spec.durable {
                 Some(name) => {
@@ -100,20 +134,6 @@ pub fn replay_backlog(trigger: &str) -> Backlog {
 /// Whether joins opened under `old` cannot complete under `new`.
 pub fn reshapes(old: &Plan, new: &Plan) -> bool {
     old.join.as_ref().is_some_and(|old| new.join.as_ref().is_none_or(|new| new.shape != old.shape))
-}
-
-/// The topic subscriptions of `old` whose messages `new` would not get.
-pub fn abandoned<'a>(old: &'a Plan, new: &Plan) -> Vec<&'a SubscriptionSpec> {
-    let continued = |spec: &SubscriptionSpec| {
-        let mut kept = new.sources.iter().map(|source| &source.subscription);
-        old.connection.broker == new.connection.broker
-            && kept.any(|kept| match spec.durable {
-                Some(_) => kept.destination == spec.destination && kept.durable == spec.durable,
-                None => kept == spec && Arc::ptr_eq(&old.connection, &new.connection),
-            })
-    };
-    let specs = old.sources.iter().map(|source| &source.subscription);
-    specs.filter(|spec| spec.destination.is_topic() && !continued(spec)).collect()
 }
 
 /// Creates a disabled trigger's durable subscriptions, so that they keep messages for it.

@@ -34,6 +34,7 @@ use self::{
 use crate::{
     context::Context,
     definition::{self, check_etag, new_etag},
+    durables::Taker,
     error::{Error, Reason, Result, quote},
     proto::{self, Throttle},
     receiver::{AckId, Lender, stale, stream::Loan},
@@ -120,6 +121,7 @@ impl Triggers {
         let trigger = stamped(trigger);
         let plan = self.plan(&trigger)?;
         let changing = self.changing.lock().await;
+        self.check_selectors(&plan)?;
         self.directory.read().check_room(&trigger.name)?;
         if validate_only {
             return Ok(trigger);
@@ -180,6 +182,7 @@ impl Triggers {
         check_etag(etag, &old.etag)?;
         let trigger = stamped(proto::Trigger { name: old.name.clone(), ..change(&old)? });
         let plan = self.plan(&trigger)?;
+        self.check_selectors(&plan)?;
         if !manner.force {
             self.check_nothing_is_lost(&handle, &plan).await?;
         }
@@ -196,7 +199,8 @@ impl Triggers {
             Ok(())
         };
         handle.change(Some(plan.clone()), edit).await?;
-        for spec in backlog::abandoned(&old_plan, &plan) {
+        self.note_subscriptions(&plan);
+        for spec in self.abandoned(&old_plan, &plan) {
             old_plan.connection.discard(spec).await?;
         }
         Ok(handle.describe())
@@ -212,13 +216,18 @@ impl Triggers {
         let _changing = self.changing.lock().await;
         let handle = self.handle(name).map_err(|error| error.at("name"))?;
         check_etag(etag, &handle.definition().etag)?;
+        let (taker, plan) = (Taker::trigger(name), handle.plan());
+        for source in plan.sources.iter().filter(|_| discard_backlog) {
+            self.context.durables.check_sole(&taker, &plan.connection, &source.subscription)?;
+        }
         handle.command(Command::Delete).await?;
+        self.context.durables.forget(&taker);
         self.directory.write().by_name.remove(name);
         self.services.changes.send_replace(());
         // What is running may take long, but the rest ends at once.
         let _ = tokio::time::timeout(Duration::from_millis(100), handle.ended.cancelled()).await;
         if discard_backlog {
-            self.discard_backlog(&handle.plan()).await?;
+            self.discard_backlog(&plan).await?;
         }
         Ok(())
     }
@@ -282,6 +291,7 @@ impl Triggers {
 
     fn start(&self, record: Record, plan: Arc<Plan>) -> Arc<Handle> {
         let name = plan.name.to_string();
+        self.note_subscriptions(&plan);
         let handle = engine::start(&self.context, &self.services, record, plan, self.abort.clone());
         let mut directory = self.directory.write();
         if directory.by_lender.len() > 2 * directory.by_name.len() {

@@ -159,6 +159,7 @@ impl Rig {
             state: Arc::new(Local::open(&dir.path().join("state")).unwrap()),
             producer: Producer::new(budget.clone()),
             budget,
+            durables: Default::default(),
             tasks: TaskTracker::new(),
         };
         let triggers = Triggers::load(context, Services::new(Default::default())).await.unwrap();

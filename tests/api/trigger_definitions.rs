@@ -322,3 +322,24 @@ async fn the_execute_user_must_be_allowed_by_every_service_and_reaches_it() {
     rig.feed(["m"]).await;
     assert_eq!(rig.attach().await.succeed().await.execute_user, "alice");
 }
+
+#[tokio::test]
+async fn a_durable_subscription_that_another_uses_keeps_its_selector_and_backlog() {
+    let taking = |selector: &str| {
+        let shared = source("topic://t", selector);
+        Trigger { sources: vec![Source { durable_subscription: "s".into(), ..shared }], ..plain() }
+    };
+    let rig = Rig::empty().await;
+    let sharer = Consumer { durable_subscription: "s".into(), ..consumer("c", "topic://t") };
+    rig.create_consumer(sharer).await.unwrap();
+    let (_, reason, field) = refusal(rig.create_trigger(taking("n = 1")).await);
+    assert_eq!((&*reason, &*field), ("WRONG_STATE", "trigger.sources[0].selector"));
+
+    rig.create_trigger(taking("")).await.unwrap();
+    rig.send("topic://t", [message("kept")]).await;
+    let request =
+        DeleteTriggerRequest { name: NAME.into(), discard_backlog: true, ..Default::default() };
+    assert_eq!(refusal(rig.triggers().delete_trigger(request).await).1, "BACKLOG_WOULD_BE_LOST");
+    rig.replace(plain(), true).await.unwrap();
+    assert_eq!(body(&rig.next_delivery("c").await), "kept");
+}

@@ -168,3 +168,23 @@ async fn the_history_outlasts_its_trigger_unless_discarded() {
         assert_eq!(work(&mut worker, 1).await, [expected]);
     }
 }
+
+#[tokio::test]
+async fn a_resolver_that_answers_duplicate_makes_the_sends_that_the_run_could_not() {
+    let (rig, mut worker) = Rig::served(detecting(HOUR, RESOLVER)).await;
+    rig.feed(["order"]).await;
+    worker.next().await;
+    drop(worker);
+    let mut resolver = rig.worker(&[RESOLVER], 0).await;
+    let asked = resolver.next().await;
+    let receipt = Outgoing {
+        destination: "out".into(),
+        message: Some(message("receipt")),
+        ..Default::default()
+    };
+    let resolution = Resolution::Duplicate.into();
+    resolver.report(Outcome { resolution, sends: vec![receipt], ..outcome(&asked, Success) });
+    rig.await_depth("in", 0).await;
+    assert_eq!(bodies(&rig.browse("out").await), ["receipt"]);
+    assert_eq!(rig.counted(|counters| counters.duplicates == 1).await.succeeded, 0);
+}

@@ -210,3 +210,23 @@ async fn a_watcher_hears_of_definition_state_cause_error_and_deletion() {
     rig.delete(false).await;
     watch_for(&mut by_name, |deleted, _, _| deleted).await;
 }
+
+#[tokio::test]
+async fn an_invocation_can_make_a_request_while_the_server_drains() {
+    let (mut rig, mut worker) = Rig::served(plain()).await;
+    rig.feed(["order"]).await;
+    let running = worker.next().await;
+    rig.sigterm();
+    eventually(async || rig.log().contains("draining").then_some(())).await;
+    let message = Some(message("price?"));
+    let request = RequestRequest { destination: "quotes".into(), message, ..Default::default() };
+    let mut producer = rig.producer();
+    let respond = async {
+        let asked = eventually(async || rig.browse("quotes").await.pop()).await;
+        rig.send(&asked.message.unwrap().reply_to, [crate::harness::message("7")]).await;
+    };
+    let (answer, ()) = tokio::join!(producer.request(request), respond);
+    assert_eq!(body(&answer.unwrap().into_inner().reply.unwrap()), "7");
+    worker.answer(&running, OutcomeKind::Success);
+    assert!(rig.exited().await.success());
+}

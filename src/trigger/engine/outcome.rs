@@ -1,10 +1,11 @@
 //! What a service's answer means for its jobs.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Done, Engine,
     dispatch::Run,
+    feeds::Feed,
     job::{Ending, Job, Step},
 };
 use crate::{
@@ -70,11 +71,15 @@ impl Engine {
         }
         let rolled_back = succeeded.is_empty() && feed.connection().transacted;
         if let Some(sends) = sends.ok().filter(|sends| !sends.is_empty() && !rolled_back) {
-            self.hand_off(|clerk| async move {
-                let sent = clerk.send(&feed, succeeded.first_mut(), sends).await;
-                Done::Sent(succeeded, sent)
-            });
+            self.send_for(feed, succeeded, sends);
         }
+    }
+
+    fn send_for(&mut self, feed: Arc<Feed>, mut jobs: Vec<Box<Job>>, sends: Vec<Outgoing>) {
+        self.hand_off(|clerk| async move {
+            let sent = clerk.send(&feed, jobs.first_mut(), sends).await;
+            Done::Sent(jobs, sent)
+        });
     }
 
     pub(super) fn handle_sent(&mut self, jobs: Vec<Box<Job>>, sent: Result<()>) {
@@ -83,6 +88,7 @@ impl Engine {
         }
         for job in jobs {
             match &sent {
+                Ok(()) if matches!(job.step, Step::End(_)) => self.again(job, Duration::ZERO),
                 Ok(()) => self.judge(job, OutcomeKind::Success, ""),
                 // The transaction failed, so the message is the broker's again.
                 Err(error) if job.ticket.is_none() && job.feed.connection().transacted => {
@@ -175,6 +181,9 @@ impl Engine {
                     Resolution::Duplicate => Step::End(Ending::Resolved),
                     _ => in_doubt("the resolver cannot tell whether it has been processed"),
                 };
+                if outcome.resolution() == Resolution::Duplicate && !outcome.sends.is_empty() {
+                    return self.send_for_duplicate(job, outcome.sends.clone());
+                }
                 return self.again(job, Duration::ZERO);
             }
             Answer::Outcome(outcome) => (&outcome.error, outcome.kind() == OutcomeKind::FatalError),
@@ -189,6 +198,14 @@ impl Engine {
         }
         self.last_error = Some(error);
         self.again(job, delay);
+    }
+
+    /// The run that took effect may have been cut off before its outcome's sends were made.
+    fn send_for_duplicate(&mut self, job: Box<Job>, sends: Vec<Outgoing>) {
+        match address_replies(sends, std::slice::from_ref(&job)) {
+            Ok(sends) => self.send_for(job.feed.clone(), vec![job], sends),
+            Err(refusal) => self.refuse(job, &refusal),
+        }
     }
 
     /// Sends a job on to its step after `delay`, keeping its place in its lane.
