@@ -1,6 +1,6 @@
 //! Measures triggerd against its baselines and prints Markdown tables. Linux only.
 //!
-//! `cargo bench --features peers -- [--rows 1,5] [--repeats 3] [--scale 0.1] [--no-peers]`
+//! `cargo bench [--features kafka] -- [--rows 1,3] [--brokers nats,redis] [--scale 0.1]`
 
 mod body;
 mod machine;
@@ -27,8 +27,9 @@ use self::{
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Measures triggerd against its baselines.
+/// Measures triggerd against its baselines. Install the brokers with `scripts/broker install`.
 #[derive(Parser)]
+#[command(override_usage = "cargo bench [--features kafka] -- [OPTIONS]")]
 pub struct Options {
     /// The rows to run [default: all]
     #[arg(long, value_delimiter = ',', value_parser = rows::find)]
@@ -39,11 +40,14 @@ pub struct Options {
     /// Multiplies every count and size; the targets are meant for 1
     #[arg(long, default_value_t = 1.0)]
     scale: f64,
-    /// How many messages triggerd's clients keep in flight
+    /// How many messages triggerd's clients keep in flight, and in row 3 the native ones too
     #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(100..=10_000))]
     window: u32,
-    /// Leave out nats-server and rabbitmq-server, which are otherwise looked up on PATH
-    #[arg(long)]
+    /// The brokers to run [default: all that are installed]
+    #[arg(long, value_delimiter = ',')]
+    brokers: Vec<peers::Kind>,
+    /// Run no broker but the embedded one
+    #[arg(long, conflicts_with = "brokers")]
     no_peers: bool,
     /// Where the temporary data directories go; a full run needs 12 GiB
     #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
@@ -74,7 +78,7 @@ async fn main() -> Result<()> {
         return peers::bare::serve(chunks).await;
     }
     if !options.bench {
-        eprintln!("to measure, run `cargo bench --features peers`");
+        eprintln!("to measure, run `cargo bench`");
         return Ok(());
     }
     ensure!(options.scale > 0.0 && options.scale <= 100.0, "give a --scale above 0, up to 100");
@@ -92,7 +96,7 @@ async fn main() -> Result<()> {
 }
 
 async fn run(options: &Options) -> Result<()> {
-    println!("{}", machine::describe(options).await?);
+    println!("{}", machine::describe(options)?);
     let rows = if options.rows.is_empty() { ROWS.iter().collect() } else { options.rows.clone() };
     let mut failed = Vec::new();
     for row in rows {
@@ -101,6 +105,7 @@ async fn run(options: &Options) -> Result<()> {
         // A repeat runs every contestant once, so that a slow spell hits them alike.
         for repeat in 1..=options.repeats {
             eprintln!("row {}, repeat {repeat} of {}", row.number, options.repeats);
+            figures.repeat = repeat;
             if let Err(error) = (row.repeat)(options, &mut figures).await {
                 println!("**Failed** in repeat {repeat}:\n\n```\n{error:#}\n```\n");
                 failed.push(row.number);

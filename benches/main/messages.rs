@@ -1,7 +1,6 @@
 //! The 1 KiB messages that every contestant gets, and the check that all of them arrive.
 //!
-//! A message's id is a number in its body, so that no broker pays for a header and no client for
-//! a hash table.
+//! A message's id is a number in its body, so that checking it needs no header and no hash table.
 
 use std::{collections::VecDeque, ops::Range, sync::LazyLock, time::Instant};
 
@@ -11,6 +10,9 @@ use bytes::Bytes;
 use crate::measure::Latencies;
 
 pub type Ids = Range<u64>;
+
+/// How many messages a client sends or acknowledges at once, where it can choose.
+pub const BATCH: u64 = 100;
 
 const BODY_BYTES: usize = 1024;
 const ID_DIGITS: Range<usize> = 7..19;
@@ -32,6 +34,11 @@ pub fn body(id: u64) -> Bytes {
     let digits = digits.format(id).as_bytes();
     body[ID_DIGITS.end - digits.len()..ID_DIGITS.end].copy_from_slice(digits);
     body.into()
+}
+
+/// The id as a header holds it.
+pub fn message_id(id: u64) -> String {
+    ["order-", itoa::Buffer::new().format(id)].concat()
 }
 
 /// Ticks off deliveries. A repeated or foreign one is an error.

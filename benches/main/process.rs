@@ -1,8 +1,8 @@
 //! Servers as child processes, and waiting for them.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File},
-    net::TcpListener,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -18,12 +18,19 @@ use tokio::time::{sleep, timeout};
 /// How long any one step may take before the run counts as stuck.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Leads a process group of its own, which is killed on drop.
+/// A server to measure.
 pub struct Process {
-    child: Child,
+    /// Leads a process group of its own, which is killed on drop.
+    child: Option<Child>,
     log: PathBuf,
-    /// The process to measure: the child, unless that is a wrapper script.
     pub pid: u32,
+}
+
+/// Runs `program` so that it ends with this thread, even if the benchmark is killed.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL"]).arg(program);
+    command
 }
 
 impl Process {
@@ -31,14 +38,21 @@ impl Process {
         let output = File::create(&log)?;
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).process_group(0);
         let child = command.spawn().with_context(|| format!("cannot start {command:?}"))?;
-        Ok(Self { pid: child.id(), child, log })
+        Ok(Self { pid: child.id(), child: Some(child), log })
+    }
+
+    /// A process that something else started and will end.
+    pub fn watch(pid: u32, log: PathBuf) -> Self {
+        Self { child: None, log, pid }
     }
 
     /// Waits until the log matches `pattern`, and returns its first group.
     pub async fn logged(&mut self, pattern: &str) -> Result<String> {
         let pattern = Regex::new(pattern)?;
         let found = until(async || {
-            if let Some(status) = self.child.try_wait()? {
+            if let Some(child) = &mut self.child
+                && let Some(status) = child.try_wait()?
+            {
                 bail!("the server ended with {status}");
             }
             Ok(pattern.captures(&self.log()).map(|groups| groups[1].to_owned()))
@@ -64,21 +78,11 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        let Some(child) = &mut self.child else { return };
         // Both fail only if it has ended already.
-        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        let _ = self.child.wait();
+        let _ = kill_process_group(Pid::from_child(child), Signal::KILL);
+        let _ = child.wait();
     }
-}
-
-/// For servers that cannot be told to choose their own.
-pub fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    let (mut ports, mut held) = ([0; N], Vec::new());
-    for port in &mut ports {
-        let listener = TcpListener::bind("127.0.0.1:0")?;
-        *port = listener.local_addr()?.port();
-        held.push(listener);
-    }
-    Ok(ports)
 }
 
 /// Polls `probe` until it has a value.

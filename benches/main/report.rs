@@ -1,16 +1,19 @@
 //! Collects a row's samples, and prints them with their targets.
 
+use std::collections::BTreeSet;
+
 use crate::measure::Sample;
 
 type Metric = fn(&Sample) -> Option<f64>;
 
 const VALUE: Metric = |sample| Some(sample.value);
 const CPU: Metric = |sample| sample.cpu_micros;
+const PEAK: Metric = |sample| sample.peak_mib;
 const DETAILS: [(&str, Metric); 5] = [
     ("p50 ms", |sample| sample.p50_ms),
     ("p99 ms", |sample| sample.p99_ms),
     ("CPU µs each", CPU),
-    ("Peak MiB", |sample| sample.peak_mib),
+    ("Peak MiB", PEAK),
     ("Flushes each", |sample| sample.flushes),
 ];
 
@@ -26,27 +29,50 @@ pub struct Check {
     figure: String,
     baseline: Option<String>,
     target: Target,
-    on_cpu: bool,
+    cost: Option<Cost>,
+}
+
+/// What a check judges in place of the figure itself.
+#[derive(Clone, Copy)]
+struct Cost {
+    name: &'static str,
+    metric: Metric,
+    unit: &'static str,
 }
 
 impl Check {
+    /// Has no target.
+    pub fn shown(figure: &str) -> Self {
+        Self { figure: figure.into(), baseline: None, target: Target::None, cost: None }
+    }
+
     pub fn limit(figure: &str, most: f64) -> Self {
-        Self { figure: figure.into(), baseline: None, target: Target::AtMost(most), on_cpu: false }
+        Self { target: Target::AtMost(most), ..Self::shown(figure) }
     }
 
     /// A baseline that was recorded as `name (settings)` counts with its fastest settings.
     pub fn ratio(figure: &str, baseline: &str, target: Target) -> Self {
-        Self { figure: figure.into(), baseline: Some(baseline.into()), target, on_cpu: false }
+        Self { baseline: Some(baseline.into()), target, ..Self::shown(figure) }
     }
 
-    /// Compares the server's CPU time instead.
+    /// Judges the server's CPU time instead.
     pub fn on_cpu(self) -> Self {
-        Self { on_cpu: true, ..self }
+        Self { cost: Some(Cost { name: "CPU", metric: CPU, unit: "µs" }), ..self }
+    }
+
+    /// Judges the server's peak memory instead.
+    pub fn on_memory(self) -> Self {
+        Self { cost: Some(Cost { name: "peak memory", metric: PEAK, unit: "MiB" }), ..self }
     }
 }
 
 #[derive(Default)]
-pub struct Figures(Vec<Figure>);
+pub struct Figures {
+    /// The one that is running, from 1.
+    pub repeat: u32,
+    all: Vec<Figure>,
+    notes: BTreeSet<String>,
+}
 
 struct Figure {
     name: String,
@@ -57,36 +83,47 @@ struct Figure {
 impl Figures {
     pub fn record(&mut self, name: &str, sample: Sample) {
         eprintln!("  {name}: {} {}", number(sample.value), sample.unit);
-        match self.0.iter_mut().find(|figure| figure.name == name) {
+        match self.all.iter_mut().find(|figure| figure.name == name) {
             Some(figure) => figure.samples.push(sample),
-            None => self.0.push(Figure { name: name.into(), samples: vec![sample] }),
+            None => self.all.push(Figure { name: name.into(), samples: vec![sample] }),
         }
+    }
+
+    /// Adds a line below the tables, once.
+    pub fn note(&mut self, note: String) {
+        self.notes.insert(note);
     }
 
     pub fn tables(&self, checks: &[Check]) -> String {
         let verdicts = checks.iter().map(|check| self.verdict(check));
         let headings = ["Work", "Figure", "Baseline", "Its figure", "Ratio", "Target", "Result"];
         let details = ["Work", "Median", "Range"].into_iter().chain(DETAILS.map(|(name, _)| name));
-        table(headings, verdicts) + "\n" + &table(details, self.0.iter().map(Figure::details))
+        let details = table(details, self.all.iter().map(Figure::details));
+        let notes = self.notes.iter().map(|note| format!("- {note}\n")).collect();
+        [table(headings, verdicts), details, notes].join("\n").trim_end().to_owned() + "\n"
     }
 
     fn best(&self, name: &str) -> Option<&Figure> {
-        let named = self.0.iter().filter(|figure| figure.name.split(" (").next() == Some(name));
+        let named = self.all.iter().filter(|figure| figure.name.split(" (").next() == Some(name));
         let rate = |figure: &Figure| figure.median(VALUE).unwrap_or_default();
         named.max_by(|a, b| rate(a).total_cmp(&rate(b)))
     }
 
     fn verdict(&self, check: &Check) -> Vec<String> {
-        let (metric, suffix) = if check.on_cpu { (CPU, ", CPU") } else { (VALUE, "") };
+        let metric = check.cost.map_or(VALUE, |cost| cost.metric);
+        let suffix = check.cost.map(|cost| format!(", {}", cost.name)).unwrap_or_default();
         let figure = self.best(&check.figure);
         let baseline = check.baseline.as_deref().and_then(|name| self.best(name));
         let median = |figure: Option<&Figure>| figure?.median(metric);
-        let unit = |figure: &Figure| if check.on_cpu { "µs" } else { figure.samples[0].unit };
+        let unit = |figure: &Figure| check.cost.map_or(figure.samples[0].unit, |cost| cost.unit);
         let shown = |figure| Some(format!("{} {}", number(median(figure)?), unit(figure?)));
         let ratio = median(figure).zip(median(baseline)).map(|(ours, theirs)| ours / theirs);
         let (judged, target_unit) = match check.baseline {
             Some(_) => (ratio, "x".to_owned()),
-            None => (median(figure), format!(" {}", figure.map_or("", unit))),
+            None => (
+                median(figure),
+                format!(" {}", figure.map_or(check.cost.map_or("", |cost| cost.unit), unit)),
+            ),
         };
         let (target, met) = match check.target {
             Target::AtLeast(least) => (format!("≥ {least}{target_unit}"), judged >= Some(least)),

@@ -1,6 +1,6 @@
 //! A tonic server with triggerd's tuning that does nothing but stream a body from memory.
 
-use std::{convert::Infallible, env, future::ready, process::Command};
+use std::{convert::Infallible, env, future::ready};
 
 use anyhow::Result;
 use futures_util::{Stream, stream};
@@ -22,12 +22,13 @@ use triggerd::{
 use crate::{
     Options,
     body::{Body, CHUNK_BYTES},
+    process::command,
     server::Server,
 };
 
 /// Runs this program again, as the server.
 pub async fn start(options: &Options, body: &Body) -> Result<Server> {
-    let mut command = Command::new(env::current_exe()?);
+    let mut command = command(env::current_exe()?);
     command.args(["--serve-bare", &body.chunks.to_string()]);
     Server::run(command, options.private_dir()?, options.window).await
 }

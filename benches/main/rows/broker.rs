@@ -6,14 +6,12 @@ use super::Row;
 use crate::{
     Options,
     measure::Sample,
-    peers::{
-        nats::{self, Nats},
-        rabbitmq::{self, RabbitMq},
-    },
+    messages::BATCH,
+    peers::{Broker, Kind, Queue},
     report::{Check, Figures, Target::AtLeast},
     server::{
         Server,
-        queue::{BATCH, Headers, Load},
+        queue::{Headers, Load, QUEUE},
     },
 };
 
@@ -25,9 +23,20 @@ pub const ROW: Row = Row {
 };
 
 pub const MESSAGES: u64 = 1_000_000;
-/// Fewer, so that every contestant runs for some seconds.
-const NATS_MESSAGES: u64 = 500_000;
-const RABBITMQ_MESSAGES: u64 = 200_000;
+
+struct Peer {
+    kind: Kind,
+    /// Fewer, so that every contestant runs for some seconds.
+    messages: u64,
+    /// Each is measured, and the fastest is the baseline.
+    windows: &'static [u32],
+    least_ratio: f64,
+}
+
+const PEERS: [Peer; 2] = [
+    Peer { kind: Kind::Nats, messages: 500_000, windows: &[500, 2000, 10_000], least_ratio: 3.0 },
+    Peer { kind: Kind::Rabbitmq, messages: 200_000, windows: &[500, 2000], least_ratio: 8.0 },
+];
 
 const BATCHED: &str = "Publish, 100 a request";
 const SINGLE: &str = "Publish, 1 a request";
@@ -38,19 +47,14 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     figures.record(BATCHED, published);
     figures.record(LISTEN, listened);
     figures.record(SINGLE, embedded(options, 1).await?.0);
-    let mut record = |peer, window, (published, consumed)| {
-        figures.record(&format!("{peer} publish (window {window})"), published);
-        figures.record(&format!("{peer} consume (window {window})"), consumed);
-    };
-    for window in nats::WINDOWS {
-        if let Some(nats) = Nats::start(options).await? {
-            record("NATS", window, nats.queue(options.scaled(NATS_MESSAGES), window).await?);
-        }
-    }
-    for window in rabbitmq::WINDOWS {
-        if let Some(rabbitmq) = RabbitMq::start(options).await? {
-            let samples = rabbitmq.queue(options.scaled(RABBITMQ_MESSAGES), window).await?;
-            record("RabbitMQ", window, samples);
+    for Peer { kind, messages, windows, .. } in PEERS {
+        for &window in windows {
+            let Some(broker) = Broker::start(kind, options, figures).await? else { break };
+            // Ids would slow NATS down, since it looks for duplicates among them.
+            let queue = Queue { name: QUEUE.into(), window, with_ids: false };
+            let (sent, received) = broker.measure_native(queue, options.scaled(messages)).await?;
+            figures.record(&format!("{kind} publish (window {window})"), sent);
+            figures.record(&format!("{kind} consume (window {window})"), received);
         }
     }
     Ok(())
@@ -60,15 +64,16 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
 pub async fn embedded(options: &Options, batch: u64) -> Result<(Sample, Sample)> {
     let server = Server::start(options).await?;
     let load = Load { batch, ..Load::new(0..options.scaled(MESSAGES), Headers::None) };
-    let samples = (server.measure_publish(&load).await?, server.measure_listen(load.ids).await?);
+    let samples =
+        (server.measure_publish(&load).await?, server.measure_listen(QUEUE, load.ids).await?);
     server.emptied().await?;
     Ok(samples)
 }
 
 fn checks() -> Vec<Check> {
-    let against = |(peer, least)| {
+    let against = |Peer { kind, least_ratio: least, .. }| {
         [(BATCHED, "publish"), (SINGLE, "publish"), (LISTEN, "consume")]
-            .map(|(ours, theirs)| Check::ratio(ours, &format!("{peer} {theirs}"), AtLeast(least)))
+            .map(|(ours, theirs)| Check::ratio(ours, &format!("{kind} {theirs}"), AtLeast(least)))
     };
-    [("NATS", 3.0), ("RabbitMQ", 8.0)].into_iter().flat_map(against).collect()
+    PEERS.into_iter().flat_map(against).collect()
 }

@@ -8,8 +8,8 @@ use crate::{
     body::Body,
     measure::{Sample, percentile},
     peers::{
-        bare,
-        nats::{CHUNKS_KIB, Nats},
+        Broker, Kind, bare,
+        nats::{CHUNKS_KIB, object},
     },
     report::{
         Check, Figures,
@@ -44,8 +44,9 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     figures.record(BARE_STOCK, bare.measure_download(&body, bare.stock_channel().await?).await?.0);
     drop(bare);
     for kib in CHUNKS_KIB {
-        if let Some(nats) = Nats::start(options).await? {
-            figures.record(&format!("{NATS} ({kib} KiB chunks)"), nats.object(&body, kib).await?.1);
+        if let Some(nats) = Broker::start(Kind::Nats, options, figures).await? {
+            let (_, got) = object(&nats, &body, kib).await?;
+            figures.record(&format!("{NATS} ({kib} KiB chunks)"), got);
         }
     }
     Ok(())

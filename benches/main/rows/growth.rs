@@ -8,13 +8,14 @@ use super::Row;
 use crate::{
     Options,
     measure::{Sample, measure},
+    messages::BATCH,
     report::{
         Check, Figures,
         Target::{self, AtMost},
     },
     server::{
         Server,
-        queue::{BATCH, Headers, Load, QUEUE, amount},
+        queue::{Headers, Load, QUEUE, amount},
         trigger::{JOIN_KEY, UUID, and_join, with_history},
     },
 };
@@ -80,7 +81,7 @@ async fn backlog(
     let (common, rare, end) = (Headers::Region("eu"), Headers::Region("uk"), depth + timed);
     server.publish(&Load::new(0..depth, common)).await?;
     record(PUBLISH, server.measure_publish(&Load::new(depth..end, common)).await?.cost());
-    record(LISTEN, server.measure_listen(0..timed).await?.cost());
+    record(LISTEN, server.measure_listen(QUEUE, 0..timed).await?.cost());
 
     let first = Load::new(end..end + 1, rare);
     server.publish(&first).await?;

@@ -12,7 +12,7 @@ use crate::{
     report::{Check, Figures},
     server::{
         Server,
-        queue::{Headers, Load},
+        queue::{Headers, Load, QUEUE},
     },
 };
 
@@ -42,7 +42,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     let server = Server::start(options).await?;
     let load = Load::new(0..options.scaled(5_000_000), Headers::None);
     figures.record(FILL, server.measure_publish(&load).await?.memory());
-    figures.record(DRAIN, server.measure_listen(load.ids).await?.memory());
+    figures.record(DRAIN, server.measure_listen(QUEUE, load.ids).await?.memory());
     drop(server);
 
     let (server, triggers) = (Server::start(options).await?, options.scaled(1000));

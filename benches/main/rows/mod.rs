@@ -4,6 +4,7 @@ mod broker;
 mod download;
 mod growth;
 mod memory;
+mod providers;
 mod triggers;
 mod upload;
 
@@ -15,13 +16,20 @@ use crate::{
     report::{Check, Figures},
 };
 
-pub static ROWS: &[Row] =
-    &[broker::ROW, triggers::ROW, download::ROW, upload::ROW, memory::ROW, growth::ROW];
+pub static ROWS: &[Row] = &[
+    broker::ROW,
+    triggers::ROW,
+    providers::ROW,
+    download::ROW,
+    upload::ROW,
+    memory::ROW,
+    growth::ROW,
+];
 
 pub struct Row {
     pub number: u32,
     pub title: &'static str,
-    /// Measures every figure once, each contestant on a fresh server.
+    /// Measures every figure once, on fresh servers.
     pub repeat: for<'a> fn(&'a Options, &'a mut Figures) -> LocalBoxFuture<'a, Result<()>>,
     pub checks: fn() -> Vec<Check>,
 }

@@ -9,13 +9,14 @@ use super::{
 };
 use crate::{
     Options,
+    messages::BATCH,
     report::{
         Check, Figures,
         Target::{self, AtLeast},
     },
     server::{
         Server,
-        queue::{BATCH, Headers, QUEUE},
+        queue::{Headers, QUEUE},
         trigger::{JOIN_KEY, UUID, and_join, concurrent, filtered, with_history},
     },
 };

@@ -9,7 +9,10 @@ use crate::{
     Options,
     body::Body,
     measure::Sample,
-    peers::nats::{CHUNKS_KIB, Nats},
+    peers::{
+        Broker, Kind,
+        nats::{CHUNKS_KIB, object},
+    },
     report::{
         Check, Figures,
         Target::{self, AtLeast},
@@ -37,8 +40,9 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     drop(server);
     figures.record(DISK, write_and_sync(options, &body)?);
     for kib in CHUNKS_KIB {
-        if let Some(nats) = Nats::start(options).await? {
-            figures.record(&format!("{NATS} ({kib} KiB chunks)"), nats.object(&body, kib).await?.0);
+        if let Some(nats) = Broker::start(Kind::Nats, options, figures).await? {
+            let (put, _) = object(&nats, &body, kib).await?;
+            figures.record(&format!("{NATS} ({kib} KiB chunks)"), put);
         }
     }
     Ok(())

@@ -4,9 +4,9 @@ pub mod queue;
 pub mod stream;
 pub mod trigger;
 
-use std::{path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -14,15 +14,16 @@ use tonic::transport::{Channel, Endpoint};
 use triggerd::{
     proto::{
         Consumer, CreateConsumerRequest, DeleteConsumerRequest, ListDestinationsRequest,
-        consumer_service_client::ConsumerServiceClient,
+        ReceiveRequest, consumer_service_client::ConsumerServiceClient,
         destination_service_client::DestinationServiceClient,
     },
     transport::Address,
 };
+use url::Url;
 
 use crate::{
     Options,
-    process::{Process, until},
+    process::{Process, command, patiently, until},
 };
 
 const CONSUMER: &str = "bench";
@@ -41,6 +42,16 @@ impl Server {
     pub async fn start(options: &Options) -> Result<Self> {
         let dir = options.private_dir()?;
         Self::run(serve(dir.path()), dir, options.window).await
+    }
+
+    /// With another broker as its default connection.
+    pub async fn connected(options: &Options, broker: &Url) -> Result<Self> {
+        let dir = options.private_dir()?;
+        let config = dir.path().join("triggerd.yaml");
+        fs::write(&config, format!("connections: {{default: {{url: '{broker}'}}}}\n"))?;
+        let mut command = serve(dir.path());
+        command.arg("--config").arg(config);
+        Self::run(command, dir, options.window).await
     }
 
     /// Kills the server with SIGKILL. The future that it returns starts another on the same data.
@@ -84,6 +95,15 @@ impl Server {
         emptied.await.context("messages stay unacknowledged")
     }
 
+    /// Asks a new consumer, since not every broker tells its depth.
+    pub async fn ensure_drained(&self, queue: &str) -> Result<()> {
+        self.create_consumer(queue, "").await?;
+        let request = ReceiveRequest { consumer: CONSUMER.into(), ..Default::default() };
+        let left = patiently(self.consumers().receive(request)).await?.into_inner().deliveries;
+        ensure!(left.is_empty(), "an acknowledged message came again");
+        self.delete_consumer().await
+    }
+
     /// There is one consumer at a time.
     pub async fn create_consumer(&self, queue: &str, selector: &str) -> Result<()> {
         let consumer = Some(Consumer {
@@ -109,7 +129,7 @@ impl Server {
 }
 
 fn serve(dir: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_triggerd"));
+    let mut command = command(env!("CARGO_BIN_EXE_triggerd"));
     // No variable may change the default settings.
     command.env_clear().args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]);
     command.arg(dir.join("data"));

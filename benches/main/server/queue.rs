@@ -11,17 +11,18 @@ use triggerd::proto::{
 use super::{CONSUMER, Requests, Server};
 use crate::{
     measure::{Amount, Latencies, Sample, measure},
-    messages::{Ids, Tally, body},
+    messages::{BATCH, Ids, Tally, body, message_id},
     process::next,
 };
 
 pub const QUEUE: &str = "orders";
-pub const BATCH: u64 = 100;
 
 /// What a message carries besides its body.
 #[derive(Clone, Copy)]
 pub enum Headers {
     None,
+    /// An id of the sender's choosing.
+    Id,
     Json,
     /// A `region` property.
     Region(&'static str),
@@ -58,6 +59,7 @@ impl Load {
         let text = |text| PropertyValue { kind: Some(Kind::StringValue(text)) };
         match self.headers {
             Headers::None => {}
+            Headers::Id => message.id = message_id(id),
             Headers::Json => message.content_type = "application/json".into(),
             Headers::Region(region) => {
                 message.properties.insert("region".into(), text(region.into()));
@@ -148,9 +150,9 @@ impl Server {
     }
 
     /// With a consumer of its own, whose prefetching is therefore timed too.
-    pub async fn measure_listen(&self, ids: Ids) -> Result<Sample> {
+    pub async fn measure_listen(&self, queue: &str, ids: Ids) -> Result<Sample> {
         let sample = measure(&self.process, amount(&ids), async {
-            self.create_consumer(QUEUE, "").await?;
+            self.create_consumer(queue, "").await?;
             self.listen(ids).await
         });
         let sample = sample.await?;
