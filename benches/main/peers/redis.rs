@@ -44,6 +44,8 @@ impl Client for Redis {
     async fn send(&mut self, ids: Ids) -> Result<Latencies> {
         let batches = ids.clone().step_by(BATCH as usize).map(|start| {
             let mut adds = pipe();
+            // One sync for the batch, where Redis would make one for each 16 KiB that it reads.
+            adds.atomic();
             for id in start..ids.end.min(start + BATCH) {
                 adds.cmd("XADD").arg(&self.queue.name).arg("*").arg("body").arg(&body(id)[..]);
                 if self.queue.with_ids {
