@@ -13,6 +13,8 @@ pub mod conformance;
 pub mod embedded;
 #[cfg(feature = "nats")]
 pub mod nats;
+#[cfg(feature = "redis")]
+pub mod redis;
 pub mod registry;
 pub mod remote;
 pub mod sift;

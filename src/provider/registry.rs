@@ -19,6 +19,8 @@ struct Entry {
 
 const PROVIDERS: &[Entry] = &[
     // One for each feature.
+    #[cfg(feature = "redis")]
+    Entry { schemes: ["redis", "rediss"], open: super::redis::open },
 ];
 
 /// Checks the settings and begins to connect. It does not wait for the broker.

@@ -1,4 +1,6 @@
 //! Tests against real brokers. They are ignored by default; `scripts/broker` installs the servers.
 
 mod broker;
+#[cfg(feature = "redis")]
+mod redis;
 mod relay;
