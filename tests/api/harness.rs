@@ -29,6 +29,7 @@ use triggerd::{
 };
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_triggerd");
+pub const BROKER_VARIABLE: &str = "TRIGGERD_TEST_CONNECTION";
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -42,7 +43,14 @@ pub struct Server {
 
 impl Server {
     pub async fn start() -> Self {
-        Self::with_config("").await
+        Self::with_connections("").await
+    }
+
+    /// With `others` beside the default connection, which [`BROKER_VARIABLE`] may give.
+    pub async fn with_connections(others: &str) -> Self {
+        let default = std::env::var(BROKER_VARIABLE).unwrap_or("{url: 'embedded://'}".into());
+        let connections = format!("connections: {{default: {default}, {others}}}");
+        Self::with_config(&format!("single_replica: true\n{connections}")).await
     }
 
     pub async fn with_config(yaml: &str) -> Self {

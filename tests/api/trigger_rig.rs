@@ -11,7 +11,7 @@ use crate::harness::*;
 
 pub const NAME: &str = "shop:orders";
 pub const SERVICE: &str = "billing";
-const CONFIG: &str = "connections: {tx: {url: 'embedded://', transaction: local}}";
+const TRANSACTED: &str = "tx: {url: 'embedded://', transaction: local}";
 
 pub struct Rig(pub Server);
 
@@ -75,7 +75,7 @@ pub fn pattern(size: usize) -> Bytes {
 
 impl Rig {
     pub async fn empty() -> Self {
-        Self(Server::with_config(CONFIG).await)
+        Self(Server::with_connections(TRANSACTED).await)
     }
 
     pub async fn new(trigger: Trigger) -> Self {

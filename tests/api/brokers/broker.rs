@@ -55,11 +55,24 @@ impl Home {
 
 impl Broker {
     pub async fn take(name: &'static str) -> Self {
-        let new = || Arc::new(Mutex::new(Home::new(name)));
-        let home = HOMES.lock().entry(name).or_insert_with(new).clone();
-        let mut broker = Self { home: home.lock_owned().await, env: HashMap::new() };
+        let mut broker = Self::lock(name).await;
         broker.start().await;
         broker
+    }
+
+    /// With nothing in it.
+    pub async fn take_empty(name: &'static str) -> Self {
+        let mut broker = Self::lock(name).await;
+        broker.kill().await;
+        std::fs::remove_dir_all(&broker.home.dir).unwrap();
+        broker.start().await;
+        broker
+    }
+
+    async fn lock(name: &'static str) -> Self {
+        let new = || Arc::new(Mutex::new(Home::new(name)));
+        let home = HOMES.lock().entry(name).or_insert_with(new).clone();
+        Self { home: home.lock_owned().await, env: HashMap::new() }
     }
 
     /// Does nothing to a server that runs.
@@ -100,6 +113,11 @@ impl Broker {
     /// The settings for the URL that `key` names.
     pub fn settings(&self, key: &str) -> Settings {
         Settings { lease: LEASE, ..Settings::new(self.env(key).parse().unwrap()) }
+    }
+
+    /// A connection to it, as the configuration file has it.
+    pub fn connection(&self) -> String {
+        format!("{{url: '{}', lease: {LEASE:?}}}", self.env("URL"))
     }
 
     /// A relay to the server at `url`, and the URL that leads through it. A server that tells its

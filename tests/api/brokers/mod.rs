@@ -3,4 +3,7 @@
 mod broker;
 #[cfg(feature = "redis")]
 mod redis;
+mod every;
+mod outages;
+mod portable;
 mod relay;
