@@ -72,8 +72,15 @@ pub trait Provider: Send + Sync + 'static {
     /// `None` if the broker does not know the destination.
     async fn depth(&self, destination: &Destination) -> Result<Option<Depth>>;
 
+    /// The unacknowledged messages of one backlog, whatever its selector; `None` if the broker does
+    /// not know it. It is 0 only if discarding the backlog would lose nothing.
+    async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
+        Ok(self.depth(&backlog.destination).await?.and_then(|depth| depth.of(backlog)))
+    }
+
     /// Shows unacknowledged messages from `token` on (from the first, if it is empty) and takes
-    /// none. An unknown backlog is empty.
+    /// none. An unknown backlog is empty. Without [`Capabilities::selectors`] it may ignore the
+    /// selector.
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page>;
 
     /// Removes the messages that no subscription holds, durably, and counts them.

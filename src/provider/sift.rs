@@ -29,10 +29,10 @@ pub async fn browse(
     token: &str,
     credit: Credit,
 ) -> Result<Page> {
-    let (backlog, selector) = split(provider, backlog);
+    let (_, selector) = split(provider, backlog);
     let mut token = token.to_owned();
     loop {
-        let mut page = provider.browse(&backlog, &token, credit).await?;
+        let mut page = provider.browse(backlog, &token, credit).await?;
         page.messages.retain(|shown| selects(selector, &shown.message));
         match page.next {
             Some(next) if page.messages.is_empty() => token = next,
@@ -49,14 +49,8 @@ pub async fn take_all<F: Future<Output = Result<()>>>(
     take: impl Fn(Vec<Message>) -> F,
 ) -> Result<u64> {
     // A bound, or a busy sender would keep this going for ever. Statistics may lag, hence the slack.
-    let most = match provider.depth(&backlog.destination).await {
-        Ok(Some(depth)) => {
-            let known = |name| depth.durable.iter().any(|(other, _)| other == name);
-            if !depth.durable.is_empty() && !backlog.durable.as_ref().is_none_or(known) {
-                return Ok(0);
-            }
-            depth.messages * 2 + BATCH.count as u64
-        }
+    let most = match provider.backlog_depth(backlog).await {
+        Ok(Some(messages)) => messages * 2 + BATCH.count as u64,
         Ok(None) => return Ok(0),
         Err(cause) if cause.reason() == Reason::Unsupported => u64::MAX,
         Err(cause) => return Err(cause),

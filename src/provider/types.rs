@@ -26,6 +26,8 @@ pub struct Capabilities {
     pub shared: bool,
     /// A queue and a topic of one name are two destinations.
     pub namespaces: bool,
+    /// It can list its destinations, and a topic's durable subscriptions.
+    pub listing: bool,
 }
 
 impl Capabilities {
@@ -40,6 +42,7 @@ impl Capabilities {
         lease: None,
         shared: true,
         namespaces: true,
+        listing: true,
     };
 }
 
@@ -95,6 +98,18 @@ pub struct Depth {
     pub messages: u64,
     /// A topic's durable subscriptions by name, each with its own count.
     pub durable: Vec<(String, u64)>,
+}
+
+impl Depth {
+    /// The messages of one of the destination's backlogs; `None` if it has no such subscription.
+    pub fn of(&self, backlog: &Backlog) -> Option<u64> {
+        match &backlog.durable {
+            Some(name) if !self.durable.is_empty() => {
+                self.durable.iter().find(|(other, _)| other == name).map(|(_, count)| *count)
+            }
+            _ => Some(self.messages),
+        }
+    }
 }
 
 /// A page of a backlog.

@@ -87,11 +87,7 @@ impl Triggers {
         for spec in self.abandoned(&old, new) {
             let topic = &spec.destination;
             let waiting = match &spec.durable {
-                Some(name) => {
-                    let durable = old.connection.provider.depth(topic).await?.map(|d| d.durable);
-                    let backlog = durable.into_iter().flatten().find(|(other, _)| other == name);
-                    backlog.map_or(0, |(_, count)| count)
-                }
+                Some(_) => old.connection.provider.backlog_depth(spec).await?.unwrap_or(0),
                 None => {
                     let feeds = handle.view.lock().feeds.clone();
                     let own =

@@ -35,12 +35,28 @@ pub async fn a_topics_depth_is_that_of_its_durable_subscriptions(rig: &mut Rig) 
         rig.subscribe(&durable(&topic, name)).await.0.close().await;
         rig.send(&topic, [message(number)]).await;
     }
+    for (name, expected) in [("a", Some(2)), ("b", Some(1)), ("unknown", None)] {
+        let backlog = durable(&topic, name);
+        soon(async {
+            while rig.provider.backlog_depth(&backlog).await.expect("depth") != expected {
+                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            }
+        })
+        .await;
+    }
+    if !rig.can().listing {
+        return;
+    }
     rig.expect_depth(&topic, 3).await;
     let depth = rig.provider.depth(&topic.destination).await.expect("depth").expect("a topic");
     assert_eq!(depth.durable, [("a".to_owned(), 2), ("b".to_owned(), 1)]);
 }
 
 pub async fn destinations_are_listed_in_order_and_in_pages(rig: &mut Rig) {
+    if !rig.can().listing {
+        let refusal = soon(rig.provider.destinations("", 2)).await.expect_err("a listing");
+        return assert_eq!(refusal.reason(), crate::error::Reason::Unsupported);
+    }
     let made = [rig.queue_of(1).await, rig.queue_of(1).await, rig.queue_of(1).await];
     let topic = durable(&topic(), "listed");
     rig.subscribe(&topic).await.0.close().await;

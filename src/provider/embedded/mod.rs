@@ -167,6 +167,7 @@ impl Provider for Embedded {
             lease: None,
             shared: false,
             namespaces: true,
+            listing: true,
         }
     }
 

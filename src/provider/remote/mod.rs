@@ -23,6 +23,7 @@ use async_trait::async_trait;
 pub use self::{
     provider::Remote,
     settings::{Credentials, Settings},
+    stock::Refunds,
     tls::{Socket, TlsFiles},
 };
 use super::{
@@ -79,6 +80,10 @@ pub trait Session: Send + Sync + 'static {
     async fn destinations(&self, after: &str, limit: usize) -> Result<Vec<Depth>>;
 
     async fn depth(&self, destination: &Destination) -> Result<Option<Depth>>;
+
+    async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
+        Ok(self.depth(&backlog.destination).await?.and_then(|depth| depth.of(backlog)))
+    }
 
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page>;
 

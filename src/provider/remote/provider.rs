@@ -110,6 +110,11 @@ impl Provider for Remote {
         live.call(live.session.depth(destination)).await
     }
 
+    async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
+        let live = self.link.live().await?;
+        live.call(live.session.backlog_depth(backlog)).await
+    }
+
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page> {
         let live = self.link.live().await?;
         live.call(live.session.browse(backlog, token, credit)).await

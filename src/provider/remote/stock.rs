@@ -38,7 +38,7 @@ struct Mark {
 
 /// The latest messages that this process returned unseen, to a broker that counts that.
 #[derive(Default)]
-pub(super) struct Refunds(Mutex<[FxHashMap<u64, u32>; 2]>);
+pub struct Refunds(Mutex<[FxHashMap<u64, u32>; 2]>);
 
 impl Stock {
     pub fn new(spec: &SubscriptionSpec, refunds: Option<Arc<Refunds>>) -> Self {
@@ -160,7 +160,7 @@ impl Stock {
 }
 
 impl Refunds {
-    fn put(&self, identity: u64, returns: u32) {
+    pub fn put(&self, identity: u64, returns: u32) {
         let [newer, older] = &mut *self.0.lock();
         if newer.len() >= REFUNDS_KEPT {
             *older = mem::take(newer);
@@ -168,7 +168,7 @@ impl Refunds {
         newer.insert(identity, returns);
     }
 
-    fn take(&self, identity: u64) -> u32 {
+    pub fn take(&self, identity: u64) -> u32 {
         self.0.lock().iter_mut().find_map(|kept| kept.remove(&identity)).unwrap_or(0)
     }
 }
