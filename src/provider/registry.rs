@@ -19,6 +19,8 @@ struct Entry {
 
 const PROVIDERS: &[Entry] = &[
     // One for each feature.
+    #[cfg(feature = "rabbitmq")]
+    Entry { schemes: ["rabbitmq", "rabbitmqs"], open: super::rabbitmq::open },
     #[cfg(feature = "redis")]
     Entry { schemes: ["redis", "rediss"], open: super::redis::open },
 ];

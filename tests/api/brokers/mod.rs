@@ -1,6 +1,8 @@
 //! Tests against real brokers. They are ignored by default; `scripts/broker` installs the servers.
 
 mod broker;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
 mod every;
