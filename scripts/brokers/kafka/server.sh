@@ -13,11 +13,11 @@ install_server() {
 properties() {
     local clients="PLAIN://127.0.0.1:$port,TLS://127.0.0.1:$((port + 1))" controller=127.0.0.1:$((port + 2))
     cat "$here/kafka/server.properties" - <<END
-listeners=$clients,CONTROLLER://$controller
-advertised.listeners=$clients
+listeners=$clients,RELAYED://127.0.0.1:$((port + 3)),CONTROLLER://$controller
+advertised.listeners=$clients,RELAYED://127.0.0.1:$((port + 4))
 controller.quorum.voters=1@$controller
 END
-    for listener in plain tls controller; do
+    for listener in plain tls relayed controller; do
         echo "listener.name.$listener.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule" \
             "required username=\"$user\" password=\"$password\" user_$user=\"$password\";"
     done
@@ -27,6 +27,8 @@ configure() {
     properties >server.properties
     cp -r "$home/data" .
     urls kafka "$port" kafkas $((port + 1))
+    echo "RELAYED_PORT=$((port + 3))"
+    echo "RELAY_PORT=$((port + 4))"
 }
 
 launch() {
