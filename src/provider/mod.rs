@@ -11,6 +11,8 @@
 
 pub mod conformance;
 pub mod embedded;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 #[cfg(feature = "nats")]
 pub mod nats;
 #[cfg(feature = "rabbitmq")]
@@ -88,6 +90,12 @@ pub trait Provider: Send + Sync + 'static {
     /// Removes the messages that no subscription holds, durably, and counts them.
     async fn purge(&self, backlog: &Backlog) -> Result<u64> {
         sift::take_all(self, backlog, |_| async { Ok(()) }).await
+    }
+
+    /// Asked once a subscription has drained a backlog. It fails if the broker kept messages from
+    /// that subscription because it had given their part of the backlog to another process.
+    async fn check_reach(&self, _backlog: &Backlog) -> Result<()> {
+        Ok(())
     }
 
     /// Whether a stored message still carries a manifest of this body; `None` if the broker cannot

@@ -21,6 +21,8 @@ const PROVIDERS: &[Entry] = &[
     // One for each feature.
     #[cfg(feature = "rabbitmq")]
     Entry { schemes: ["rabbitmq", "rabbitmqs"], open: super::rabbitmq::open },
+    #[cfg(feature = "kafka")]
+    Entry { schemes: ["kafka", "kafkas"], open: super::kafka::open },
     #[cfg(feature = "redis")]
     Entry { schemes: ["redis", "rediss"], open: super::redis::open },
 ];

@@ -70,7 +70,7 @@ pub async fn take_all<F: Future<Output = Result<()>>>(
                 subscription.settle(tags, Settlement::Acknowledge).await?;
             }
         }
-        Ok(taken)
+        provider.check_reach(&asked).await.map(|()| taken)
     };
     let taken = taking.await;
     drop(subscription.settle(sieve.spared, Settlement::Return));

@@ -78,11 +78,13 @@ pub struct Share {
     /// Where it was last known to end.
     pub end: i64,
     pub paused: bool,
+    /// A fetch has looked at it.
+    pub seen: bool,
 }
 
 impl Share {
     pub fn new(settled: Settled, end: i64) -> Self {
-        Self { ledger: Ledger::new(settled), first_end: end, end, paused: false }
+        Self { ledger: Ledger::new(settled), first_end: end, end, paused: false, seen: false }
     }
 }
 

@@ -22,7 +22,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::{config::Config, session::{KafkaSession, Members}};
+use self::{
+    config::Config,
+    session::{KafkaSession, Members},
+};
 use crate::{
     error::Result,
     message::Message,

@@ -38,7 +38,9 @@ impl KafkaReader {
         let filling = self.member.until(self.seat, |books| {
             self.member.take(books, self.seat, credit, taken);
             let spent = credit.count == 0 || credit.bytes == 0;
-            (spent || books.has_caught_up()).then_some(spent)
+            let done = spent || books.has_caught_up();
+            books.partitions.values_mut().for_each(|share| share.seen |= done);
+            done.then_some(spent)
         });
         filling.await
     }

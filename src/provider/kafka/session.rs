@@ -215,7 +215,8 @@ impl Session for KafkaSession {
             return Ok(());
         };
         let own: Vec<_> = self.member(&topic, &group).map_or_else(Vec::new, |member| {
-            member.books.lock().partitions.keys().copied().collect()
+            let books = member.books.lock();
+            books.partitions.iter().filter(|(_, share)| share.seen).map(|(own, _)| *own).collect()
         });
         self.cluster.run(move |cluster| inspect::check_reach(cluster, &group, &topic, &own)).await
     }

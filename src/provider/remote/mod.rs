@@ -87,6 +87,10 @@ pub trait Session: Send + Sync + 'static {
 
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page>;
 
+    async fn check_reach(&self, _backlog: &Backlog) -> Result<()> {
+        Ok(())
+    }
+
     /// Frees the connection, also a lost one.
     async fn close(&self);
 }

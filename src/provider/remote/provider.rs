@@ -120,6 +120,11 @@ impl Provider for Remote {
         live.call(live.session.browse(backlog, token, credit)).await
     }
 
+    async fn check_reach(&self, backlog: &Backlog) -> Result<()> {
+        let live = self.link.live().await?;
+        live.call(live.session.check_reach(backlog)).await
+    }
+
     async fn close(&self) {
         let _ = timeout(CLOSE_LIMIT, async { tokio::join!(self.lanes.close(), self.pumps.end()) })
             .await;

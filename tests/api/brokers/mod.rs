@@ -3,6 +3,8 @@
 mod broker;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
+#[cfg(feature = "kafka")]
+mod kafka;
 #[cfg(feature = "redis")]
 mod redis;
 mod every;
