@@ -1,11 +1,11 @@
 //! Connections to Redis, and what its errors mean.
 
-use std::sync::Arc;
+use std::{iter::once, sync::Arc};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use redis::{
     AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisError, Value,
-    aio::MultiplexedConnection,
+    aio::MultiplexedConnection, cmd,
 };
 use tokio::task::coop::unconstrained;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -86,6 +86,30 @@ impl Connection {
         self.begin(commands).map(|answers| answers?.into_iter().collect())
     }
 
+    /// As [`begin`](Self::begin), in a transaction. A full Redis then refuses all or nothing, and
+    /// syncs once, where it would sync for every 16 KiB that it reads.
+    pub fn begin_together(
+        &self,
+        commands: impl Iterator<Item = Cmd>,
+    ) -> BoxFuture<'static, Result<Vec<Result<Value>>>> {
+        let commands = once(cmd("MULTI")).chain(commands).chain(once(cmd("EXEC")));
+        let (answers, this) = (self.begin(pipeline(commands)), self.clone());
+        Box::pin(async move {
+            let mut answers = answers.await?;
+            let (executed, opened) = (answers.pop().ok_or_else(garbled)?, answers.remove(0));
+            Ok(match executed {
+                Ok(Value::Array(results)) => results.into_iter().map(|r| this.check(r)).collect(),
+                // With no transaction open, each command ran by itself.
+                Err(_) if opened.is_err() => answers,
+                Err(aborted) => {
+                    let refusal = answers.iter().find_map(|queued| queued.as_ref().err());
+                    vec![Err(refusal.unwrap_or(&aborted).clone()); answers.len()]
+                }
+                Ok(_) => return Err(garbled()),
+            })
+        })
+    }
+
     pub async fn ask<T: FromRedisValue>(&self, command: Cmd) -> Result<T> {
         read(self.run(pipeline([command])).await?.pop().unwrap_or_default())
     }
@@ -98,7 +122,9 @@ impl Connection {
         }
         let detail = without_arguments(refusal.details().unwrap_or_default());
         let said = format!("Redis refused: {} {detail}", refusal.code());
-        Err(match refusal.code() {
+        // A transaction that is refused as a whole carries the code of its cause in the text.
+        let cause = detail.strip_prefix("Transaction discarded because of: ");
+        Err(match cause.and_then(|cause| cause.split(' ').next()).unwrap_or(refusal.code()) {
             "OOM" => Reason::DiskFull
                 .because("Redis is out of memory; consume messages, or raise its maxmemory"),
             "WRONGTYPE" => Error::invalid("destination", "its key in Redis holds no stream"),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::OptionFuture;
 use redis::Value;
 use tokio::time::Instant;
 
@@ -52,15 +53,20 @@ impl Sender for StreamSender {
             let text = format!("Redis takes at most {} bytes in a message", self.max_body);
             return Err(Reason::LimitExceeded.because(text).at("body"));
         }
-        let count = messages.len();
-        let mut commands = pipeline(messages.into_iter().map(|m| entry::add(&self.stream, &m)));
-        if !self.is_reply() && self.trim_at <= Instant::now() {
+        let adds = messages.into_iter().map(|message| entry::add(&self.stream, &message));
+        let answers = match adds.len() {
+            0 | 1 => self.connection.begin(pipeline(adds)),
+            _ => self.connection.begin_together(adds),
+        };
+        let due = !self.is_reply() && self.trim_at <= Instant::now();
+        let trimming = due.then(|| {
             self.trim_at = Instant::now() + TRIM_PERIOD;
-            commands.add_command(self.stream.call("trim"));
-        }
-        let (answers, if_gone) = (self.connection.begin(commands), self.if_gone.clone());
+            self.connection.begin(pipeline([self.stream.call("trim")]))
+        });
+        let if_gone = self.if_gone.clone();
         Ok(Box::pin(async move {
-            let answers = answers.await.map_err(unconfirmed)?.into_iter().take(count);
+            let answers = answers.await.map_err(unconfirmed)?.into_iter();
+            OptionFuture::from(trimming).await;
             let result = |answer| match answer? {
                 Value::Nil => if_gone.clone(),
                 _ => Ok(()),
