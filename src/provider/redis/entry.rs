@@ -152,3 +152,27 @@ impl FromRedisValue for Id {
         String::from_redis_value(value)?.parse().map_err(|()| "not an entry's id".into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::message::Destination;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+        #[test]
+        fn no_field_of_an_entry_is_lost(
+            id in any::<(u64, u64)>().prop_map(|(time, sequence)| Id(time, sequence)),
+            names in prop::collection::vec(r"body|a?(\.[1-4]){0,2}", 1..24),
+        ) {
+            let text = |text: &str| Value::BulkString(text.into());
+            let fields = names.iter().flat_map(|name| [text(name), text("x")]).collect();
+            let entry = Value::Array(vec![text(&id.to_string()), Value::Array(fields)]);
+            let entry = decode(&Stream::of(&Destination::queue("jobs")), entry).unwrap();
+            prop_assert_eq!(entry.id, id);
+            prop_assert_eq!(entry.message.properties.len() + entry.message.body.len(), names.len());
+        }
+    }
+}

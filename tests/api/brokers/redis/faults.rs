@@ -117,13 +117,13 @@ async fn an_oversized_body_is_refused_for_good() {
 async fn a_user_with_the_documented_rights_works_on_its_own_keys_only() {
     let rig = Rig::new().await;
     let rights = "+@stream +@scripting +@transaction +@connection +@hash +@keyspace +time";
-    rig.run(&format!("ACL SETUSER shop reset on >pw ~shop.* ~triggerd://* {rights} -@dangerous"))
-        .await;
+    let keys = "~shop.* ~triggerd://* ~topic://*";
+    rig.run(&format!("ACL SETUSER shop reset on >pw {keys} {rights} -@dangerous")).await;
     rig.run("XADD private * body 0").await;
     let provider = rig.open(|settings| {
         (settings.username, settings.password) = (Some("shop".into()), Some("pw".into()));
     });
-    for name in ["shop.jobs", "topic://shop.news"] {
+    for name in ["shop.jobs", "topic://shop.news", Destination::reply().as_str()] {
         let taker = Taker::new(&provider, &spec(name)).await;
         send(&provider, name, 0..2).await.unwrap();
         taker.settle(&taker.take(2).await, Settlement::Release).await;
@@ -241,4 +241,21 @@ async fn a_silent_redis_is_noticed() {
     signal(rustix::process::Signal::CONT);
     noticed.unwrap();
     until(async || rig.provider.health().is_ok()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn a_primary_that_becomes_a_replica_is_refused_by_name() {
+    let rig = Rig::new().await;
+    send(&rig.provider, "jobs", [0]).await.unwrap();
+    // Of itself, so that it never finishes a sync.
+    let port = rig.broker.settings("URL").url.port().unwrap();
+    rig.run(&format!("REPLICAOF 127.0.0.1 {port}")).await;
+    let sent = send(&rig.provider, "jobs", 1..3).await;
+    let named = async || rig.provider.health().is_err_and(|e| e.to_string().contains("a replica"));
+    let named = tokio::time::timeout(PATIENCE / 2, until(named)).await;
+    rig.run("REPLICAOF NO ONE").await;
+    named.unwrap();
+    assert!(sent.unwrap_err().reason().is_transient());
+    assert_eq!(numbers(&resubscribe(&rig.provider, &spec("jobs")).await.fetch().await), [0]);
 }
