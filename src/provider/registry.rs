@@ -19,6 +19,8 @@ struct Entry {
 
 const PROVIDERS: &[Entry] = &[
     // One for each feature.
+    #[cfg(feature = "nats")]
+    Entry { schemes: ["nats", "tls"], open: super::nats::open },
     #[cfg(feature = "rabbitmq")]
     Entry { schemes: ["rabbitmq", "rabbitmqs"], open: super::rabbitmq::open },
     #[cfg(feature = "kafka")]

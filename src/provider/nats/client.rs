@@ -1,6 +1,6 @@
 //! Connections to a NATS server.
 
-use std::{path::PathBuf, time::Duration};
+use std::{num::NonZeroU8, path::PathBuf, time::Duration};
 
 use async_nats::{Client, ConnectOptions};
 use serde::Deserialize;
@@ -18,9 +18,11 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 /// The URL's query.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Query {
+pub struct Query {
     /// A `.creds` file, with a user's JWT and seed.
     creds: Option<PathBuf>,
+    /// How many servers of a cluster keep a stream that we create.
+    pub replicas: Option<NonZeroU8>,
 }
 
 /// Refuses a URL with options that do not exist.

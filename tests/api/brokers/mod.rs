@@ -8,6 +8,8 @@ mod kafka;
 #[cfg(feature = "redis")]
 mod redis;
 mod every;
+#[cfg(feature = "nats")]
+mod nats;
 mod outages;
 mod portable;
 mod relay;
