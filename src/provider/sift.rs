@@ -22,23 +22,39 @@ pub fn split<'a>(
     }
 }
 
-/// A page that is empty only if it is the last.
+/// A page of the messages that pass the backlog's selector.
 pub async fn browse(
     provider: &dyn Provider,
     backlog: &Backlog,
     token: &str,
     credit: Credit,
 ) -> Result<Page> {
-    let (_, selector) = split(provider, backlog);
-    let mut token = token.to_owned();
-    loop {
-        let mut page = provider.browse(backlog, &token, credit).await?;
-        page.messages.retain(|shown| selects(selector, &shown.message));
-        match page.next {
-            Some(next) if page.messages.is_empty() => token = next,
-            _ => return Ok(page),
+    let (_, Some(selector)) = split(provider, backlog) else {
+        return provider.browse(backlog, token, credit).await;
+    };
+    let (mut found, mut bytes) = (Page { messages: Vec::new(), next: Some(token.to_owned()) }, 0);
+    let is_full = |count, bytes| count >= credit.count || (count > 0 && bytes >= credit.bytes);
+    while let Some(token) = found.next.take_if(|_| !is_full(found.messages.len(), bytes)) {
+        let page = provider.browse(backlog, &token, BATCH).await?;
+        let (length, mut seen) = (page.messages.len(), 0);
+        for shown in page.messages {
+            if is_full(found.messages.len(), bytes) {
+                break;
+            }
+            seen += 1;
+            if selector.matches(&shown.message) {
+                bytes += shown.message.weight();
+                found.messages.push(shown);
+            }
+        }
+        found.next = page.next;
+        if seen < length {
+            // Only the broker can say where the rest of its page begins.
+            found.next =
+                provider.browse(backlog, &token, Credit { count: seen, ..BATCH }).await?.next;
         }
     }
+    Ok(found)
 }
 
 /// Passes the backlog's messages to `take` in batches, acknowledges each batch after it, and counts

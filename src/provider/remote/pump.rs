@@ -146,8 +146,8 @@ impl Pump {
                     Err(refusal) => return Err(refusal),
                 }
             }
-            Command::Extend(mut tags, answer) => {
-                tags.retain(|tag| self.stock.holds(*tag));
+            Command::Extend(tags, answer) => {
+                let tags = self.stock.reader_tags(&tags);
                 if !tags.is_empty() {
                     self.live.call(self.reader.extend(tags)).await?;
                 }

@@ -21,6 +21,10 @@ pub(super) struct Stock {
     arrived_bytes: usize,
     /// Everything unsettled, also what has only arrived.
     held: FxHashMap<Tag, Mark>,
+    /// Tags are our own, since a reader's change with each delivery and so say nothing of order.
+    last_tag: Tag,
+    /// The tags of released messages by identity, which they get back when they come again.
+    released: FxHashMap<u64, Tag>,
     /// The weight of the heavy ones among recent messages.
     heavy: usize,
     /// Starts low, since credit is in messages and their weight is unknown.
@@ -30,8 +34,9 @@ pub(super) struct Stock {
 }
 
 /// Tells a message from others when it comes again, with how often it was returned unseen.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Mark {
+    reader_tag: Tag,
     identity: u64,
     returns: u32,
 }
@@ -46,6 +51,8 @@ impl Stock {
             arrived: VecDeque::new(),
             arrived_bytes: 0,
             held: FxHashMap::default(),
+            last_tag: 0,
+            released: FxHashMap::default(),
             heavy: 0,
             most_at_once: 1,
             backlog: FxBuildHasher.hash_one((&spec.destination, &spec.durable)),
@@ -57,8 +64,9 @@ impl Stock {
         !self.arrived.is_empty()
     }
 
-    pub fn holds(&self, tag: Tag) -> bool {
-        self.held.contains_key(&tag)
+    /// The reader's tags for those of `tags` that are held.
+    pub fn reader_tags(&self, tags: &[Tag]) -> Vec<Tag> {
+        tags.iter().filter_map(|tag| Some(self.held.get(tag)?.reader_tag)).collect()
     }
 
     /// The credit for a taker that waits for `count` messages.
@@ -89,6 +97,8 @@ impl Stock {
                 received.delivery_count =
                     received.delivery_count.saturating_sub(mark.returns).max(1);
             }
+            self.last_tag += 1;
+            received.tag = self.released.remove(&mark.identity).unwrap_or(self.last_tag);
             self.held.insert(received.tag, mark);
         }
         if !arrivals.is_empty() {
@@ -100,11 +110,11 @@ impl Stock {
         bytes
     }
 
-    fn mark(&self, Received { message, delivery_count, .. }: &Received) -> Mark {
-        let Some(refunds) = &self.refunds else { return Mark::default() };
+    fn mark(&self, Received { tag, message, delivery_count }: &Received) -> Mark {
         let sent = message.send_time.as_ref().map(time::millis);
         let identity = FxBuildHasher.hash_one((self.backlog, &message.id, sent));
-        Mark { identity, returns: if *delivery_count > 1 { refunds.take(identity) } else { 0 } }
+        let refunds = self.refunds.as_ref().filter(|_| *delivery_count > 1);
+        Mark { reader_tag: *tag, identity, returns: refunds.map_or(0, |all| all.take(identity)) }
     }
 
     pub fn take(&mut self, credit: Credit) -> Vec<Received> {
@@ -142,10 +152,20 @@ impl Stock {
         tags
     }
 
-    /// Takes messages off the books, and returns the tags that were on them.
+    /// Takes messages off the books, and returns the reader's tags for those that were on them.
     pub fn handle_settled(&mut self, mut tags: Vec<Tag>, settlement: Settlement) -> Vec<Tag> {
-        tags.retain(|tag| {
-            let Some(Mark { identity, returns }) = self.held.remove(tag) else { return false };
+        // Others may take what is released, so some never come again.
+        if self.released.len() > REFUNDS_KEPT {
+            self.released.clear();
+        }
+        tags.retain_mut(|tag| {
+            let Some(Mark { reader_tag, identity, returns }) = self.held.remove(tag) else {
+                return false;
+            };
+            if settlement == Settlement::Release {
+                self.released.insert(identity, *tag);
+            }
+            *tag = reader_tag;
             let returns = returns + u32::from(settlement == Settlement::Return);
             if let Some(refunds) = &self.refunds
                 && settlement != Settlement::Acknowledge
@@ -193,17 +213,18 @@ mod tests {
     }
 
     #[test]
-    fn a_return_costs_no_delivery_and_a_release_does() {
+    fn a_return_costs_no_delivery_and_a_release_does_but_keeps_the_tag() {
         let mut stock = stock();
         let rounds =
             [Settlement::Return, Settlement::Release, Settlement::Return, Settlement::Return];
         let mut counts = Vec::new();
         for (tag, settlement) in (1..).zip(rounds) {
             stock.handle_arrivals(vec![received(tag, tag as u32, 0)]);
-            counts.push(stock.take(PLENTY)[0].delivery_count);
-            assert_eq!(stock.handle_settled(vec![tag, tag], settlement), [tag]);
+            let taken = stock.take(PLENTY).remove(0);
+            counts.push((taken.tag, taken.delivery_count));
+            assert_eq!(stock.handle_settled(vec![taken.tag; 2], settlement), [tag]);
         }
-        assert_eq!(counts, [1, 1, 2, 2]);
+        assert_eq!(counts, [(1, 1), (2, 1), (2, 2), (4, 2)]);
     }
 
     #[test]

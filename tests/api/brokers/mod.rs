@@ -1,15 +1,15 @@
 //! Tests against real brokers. They are ignored by default; `scripts/broker` installs the servers.
 
 mod broker;
-#[cfg(feature = "rabbitmq")]
-mod rabbitmq;
+mod every;
 #[cfg(feature = "kafka")]
 mod kafka;
-#[cfg(feature = "redis")]
-mod redis;
-mod every;
 #[cfg(feature = "nats")]
 mod nats;
 mod outages;
 mod portable;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
+#[cfg(feature = "redis")]
+mod redis;
 mod relay;
