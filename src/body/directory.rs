@@ -23,7 +23,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
 
-use super::{Appender, BLOCK_BYTES, BodyStore, Key, Shelf, Span, lost};
+use super::{Appender, BLOCK_BYTES, BodyStore, Key, Shelf, Span, incomplete};
 use crate::error::{Error, Reason, Result};
 
 const IDENTITY: &str = "identity";
@@ -34,6 +34,7 @@ const RECORD: &str = "record";
 const NEW: &str = "new";
 const CHECKSUM_BYTES: u64 = 4;
 
+#[derive(Clone)]
 pub struct Directory(Arc<Root>);
 
 struct Root {
@@ -51,6 +52,11 @@ impl Directory {
             Error::io(Reason::StoreUnavailable, action, &cause)
         })?;
         Ok(Self(Arc::new(root)))
+    }
+
+    /// Random, and the same for as long as the directory lasts.
+    pub fn id(&self) -> &str {
+        &self.0.identity
     }
 
     async fn run<T: Send + 'static>(
@@ -100,10 +106,7 @@ impl Root {
     }
 
     fn shelf(&self, shelf: Shelf) -> PathBuf {
-        self.path.join(match shelf {
-            Shelf::Bodies => "bodies",
-            Shelf::Uploads => "uploads",
-        })
+        self.path.join(shelf.name())
     }
 
     fn file(&self, shelf: Shelf, key: Key, extension: &str) -> PathBuf {
@@ -186,8 +189,12 @@ impl Root {
 
 #[async_trait]
 impl BodyStore for Directory {
-    fn identity(&self) -> &str {
-        &self.0.identity
+    async fn identity(&self) -> Result<String> {
+        Ok(self.id().to_owned())
+    }
+
+    fn view(&self) -> Arc<dyn BodyStore> {
+        Arc::new(self.clone())
     }
 
     async fn append(&self, body: Key, size: u64) -> Result<Box<dyn Appender>> {
@@ -237,7 +244,7 @@ impl Appender for Files {
         .await
     }
 
-    async fn sync(&self) -> Result<()> {
+    async fn sync(&self, _size: u64) -> Result<()> {
         let files = [self.data.clone(), self.sums.clone()];
         off_runtime("sync a body", move || files.iter().try_for_each(|file| file.sync_data())).await
     }
@@ -251,10 +258,6 @@ async fn off_runtime<T: Send + 'static>(
     result.map_err(|cause| {
         Error::io(Reason::StoreUnavailable, format_args!("{action} in the body store"), &cause)
     })
-}
-
-fn incomplete() -> Error {
-    lost("is missing or cut short")
 }
 
 fn private() -> OpenOptions {

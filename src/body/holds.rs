@@ -8,7 +8,10 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Key, record::Progress};
+use super::{
+    Key,
+    record::{Progress, Stage},
+};
 
 /// Lets the acknowledgement that follows a release become durable, and gathers releases.
 const RELEASE_DELAY: Duration = Duration::from_millis(20);
@@ -28,7 +31,7 @@ impl std::fmt::Debug for BodyHold {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Chore {
     /// A body's last hold was dropped.
     Released(Key),
@@ -86,7 +89,7 @@ impl Holds {
         self.entries.lock().get(&body).is_some_and(|entry| entry.delivered)
     }
 
-    /// Starts a check, unless the body is pinned. One check runs at a time.
+    /// Starts a check, unless the body is pinned. A body has one check at a time.
     pub fn begin_check(&self, body: Key) -> bool {
         let mut entries = self.entries.lock();
         let entry = entries.entry(body).or_default();
@@ -148,6 +151,21 @@ impl Pin {
             let unknown = known.is_none();
             progress = *known.get_or_insert(progress);
             unknown
+        });
+        progress
+    }
+
+    /// Takes in what a writer on another server has recorded, and returns the furthest known.
+    pub fn show_if_further(&self, mut progress: Progress) -> Progress {
+        self.progress.send_if_modified(|known| {
+            let further = known.is_none_or(|known| {
+                known.stage == Stage::Growing
+                    && (progress.stage != Stage::Growing
+                        || progress.extent.size > known.extent.size)
+            });
+            progress = known.filter(|_| !further).unwrap_or(progress);
+            *known = Some(progress);
+            further
         });
         progress
     }

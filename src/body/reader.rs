@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    BLOCK_BYTES, Bodies, Extent, Key, Span,
+    BLOCK_BYTES, Bodies, BodyStore, Extent, Key, Span, foreign,
     holds::Pin,
     lost,
     record::{Progress, Stage},
@@ -19,8 +19,9 @@ use crate::{
 };
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
-/// The most reads that one reader has started and not yet taken.
-const READ_AHEAD: usize = 3;
+/// The pauses between looks at a body that may be growing on another server.
+const FIRST_POLL: Duration = Duration::from_millis(50);
+const LONGEST_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct ReadOptions {
@@ -128,7 +129,9 @@ impl BodyReader {
                 Source::Inline(whole) => return Ok(end(*whole)),
                 Source::Stored(stored) => stored,
             };
-            match within(self.read_timeout, offset, stored.next(offset, &mut self.charge)).await? {
+            match within(self.read_timeout, offset, stored.next_or_why(offset, &mut self.charge))
+                .await?
+            {
                 Next::Bytes(data) => self.ready = data,
                 Next::End(whole) => return Ok(end(whole)),
             }
@@ -146,6 +149,9 @@ enum Next {
 
 struct Stored {
     bodies: Arc<Bodies>,
+    store: Arc<dyn BodyStore>,
+    /// The identity of the store that should have the body.
+    home: String,
     pin: Pin,
     progress: watch::Receiver<Option<Progress>>,
     /// How far the checksum has been followed; unknown until the starting block's is read.
@@ -163,18 +169,59 @@ struct Read {
 
 impl Stored {
     async fn open(bodies: &Arc<Bodies>, manifest: &Manifest, offset: u64) -> Result<Self> {
-        let pin = bodies.holds.pin_delivered(bodies.key_of(manifest)?);
-        let progress = bodies.progress(&pin).await?;
-        if manifest.size.is_some_and(|size| size != progress.extent.size) {
-            return Err(lost("has another size"));
+        let pin = bodies.holds.pin_delivered(bodies.key_of(manifest).await?);
+        let stored = Self {
+            bodies: bodies.clone(),
+            store: bodies.store.view(),
+            home: manifest.store.clone(),
+            progress: pin.watch(),
+            pin,
+            verified: None,
+            reads: VecDeque::new(),
+        };
+        let error = match bodies.progress(&stored.pin).await {
+            Ok(progress) if manifest.size.is_none_or(|size| size == progress.extent.size) => {
+                return check_progress(offset, progress).map(|()| stored);
+            }
+            Ok(_) => lost("has another size"),
+            Err(error) => error,
+        };
+        stored.rule_out_excuses(offset, &error).await.and(Err(error))
+    }
+
+    async fn next_or_why(&mut self, offset: u64, charge: &mut Charge) -> Result<Next> {
+        match self.next(offset, charge).await {
+            Err(error) => self.rule_out_excuses(offset, &error).await.and(Err(error)),
+            next => next,
         }
-        check_progress(offset, progress)?;
-        let (bodies, progress) = (bodies.clone(), pin.watch());
-        Ok(Self { bodies, pin, progress, verified: None, reads: VecDeque::new() })
+    }
+
+    /// A body is not lost if its store was replaced, or if an abort freed its bytes under a read.
+    async fn rule_out_excuses(&self, offset: u64, error: &Error) -> Result<()> {
+        if error.reason() != Reason::BodyLost {
+            return Ok(());
+        }
+        if self.bodies.ask_identity().await? != self.home {
+            return Err(foreign());
+        }
+        match self.bodies.progress(&self.pin).await? {
+            aborted @ Progress { stage: Stage::Aborted, .. } => check_progress(offset, aborted),
+            _ => Ok(()),
+        }
+    }
+
+    async fn await_progress(&mut self, poll: Duration) -> Result<()> {
+        tokio::select! {
+            changed = self.progress.changed() => changed.map_err(|_| Error::shutting_down()),
+            () = tokio::time::sleep(poll), if self.bodies.is_shared() => {
+                self.bodies.progress(&self.pin).await.map(drop)
+            }
+        }
     }
 
     /// The verified bytes that start at `offset`. Cancel-safe.
     async fn next(&mut self, offset: u64, charge: &mut Charge) -> Result<Next> {
+        let mut poll = FIRST_POLL;
         loop {
             let progress = self.progress.borrow_and_update().unwrap_or_default();
             check_progress(offset, progress)?;
@@ -183,7 +230,8 @@ impl Stored {
                 if progress.stage == Stage::Complete {
                     return Ok(Next::End(progress.extent));
                 }
-                self.progress.changed().await.map_err(|_| Error::shutting_down())?;
+                self.await_progress(poll).await?;
+                poll = LONGEST_POLL.min(poll * 2);
                 continue;
             }
             let from = match self.verified {
@@ -200,8 +248,6 @@ impl Stored {
                 }
                 Err(error) => {
                     self.reads.clear();
-                    // An abort frees the bytes, also under a read.
-                    check_progress(offset, self.pin.progress().unwrap_or_default())?;
                     return Err(error);
                 }
             }
@@ -213,23 +259,24 @@ impl Stored {
         if size == 0 {
             return Ok(Extent::default());
         }
-        let span = self.bodies.store.read(self.pin.body, size..size).await;
-        check_progress(offset, self.pin.progress().unwrap_or_default())?;
-        Ok(Extent { size, crc32c: span?.checksum.ok_or_else(|| lost("lacks a checksum"))? })
+        let span = self.store.read(self.pin.body, size..size).await?;
+        Ok(Extent { size, crc32c: span.checksum.ok_or_else(|| lost("lacks a checksum"))? })
     }
 
     /// Starts as many reads as the budget allows, and without any allowance one of one block.
     fn read_ahead(&mut self, from: u64, durable: Extent, charge: &mut Charge) {
         let mut start = self.reads.back().map_or(from, |read| read.end);
         charge.set((start - from) as usize);
-        while start < durable.size && self.reads.len() < READ_AHEAD {
+        while start < durable.size && self.reads.len() < self.bodies.pace.read_ahead {
             let allowed = charge.allowance().min(MAX_CHUNK_BYTES) as u64;
             if allowed < BLOCK_BYTES && !self.reads.is_empty() {
                 break;
             }
-            let reach = start + allowed.max(BLOCK_BYTES);
+            // Reads that keep to whole chunks share no object in a shared store.
+            let whole_chunk = (start + 1).next_multiple_of(MAX_CHUNK_BYTES as u64);
+            let reach = whole_chunk.min(start + allowed.max(BLOCK_BYTES));
             let end = durable.size.min(reach - reach % BLOCK_BYTES);
-            let (store, body) = (self.bodies.store.clone(), self.pin.body);
+            let (store, body) = (self.store.clone(), self.pin.body);
             let span = tokio::spawn(async move { store.read(body, start..end).await });
             let checksum = (end == durable.size).then_some(durable.crc32c);
             self.reads.push_back(Read { end, checksum, span: AbortOnDropHandle::new(span) });

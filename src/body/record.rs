@@ -1,8 +1,9 @@
 //! The records of bodies and uploads: a protobuf message and its little-endian CRC32C.
 
+use bytes::Bytes;
 use prost_types::Timestamp;
 
-use super::{Bodies, Extent, Key, Shelf, lost};
+use super::{Bodies, BodyStore, Extent, Key, Shelf, lost};
 use crate::error::{Reason, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -96,25 +97,28 @@ impl Record for UploadRecord {
     const SHELF: Shelf = Shelf::Uploads;
 }
 
-impl Bodies {
+pub(super) fn seal(content: &impl prost::Message) -> Bytes {
+    let mut bytes = content.encode_to_vec();
+    bytes.extend(Extent::of(&bytes).crc32c.to_le_bytes());
+    bytes.into()
+}
+
+/// `None` if it is damaged.
+pub(super) fn unseal<M: prost::Message + Default>(bytes: &[u8]) -> Option<M> {
+    let (content, sum) = bytes.split_last_chunk()?;
+    let intact = !content.is_empty() && Extent::of(content).crc32c.to_le_bytes() == *sum;
+    intact.then(|| M::decode(content).ok())?
+}
+
+impl dyn BodyStore {
     pub(super) async fn save<R: Record>(&self, key: Key, record: &R) -> Result<()> {
-        let mut bytes = record.encode_to_vec();
-        bytes.extend(Extent::of(&bytes).crc32c.to_le_bytes());
-        self.store.put_record(R::SHELF, key, bytes.into()).await
+        self.put_record(R::SHELF, key, seal(record)).await
     }
 
     /// A damaged record is `BodyLost`.
     pub(super) async fn load<R: Record>(&self, key: Key) -> Result<Option<R>> {
-        let Some(bytes) = self.store.get_record(R::SHELF, key).await? else {
-            return Ok(None);
-        };
-        let record = bytes
-            .split_last_chunk()
-            .filter(|(content, sum)| {
-                !content.is_empty() && Extent::of(content).crc32c.to_le_bytes() == **sum
-            })
-            .and_then(|(content, _)| R::decode(content).ok());
-        record.map(Some).ok_or_else(|| lost("has a damaged record"))
+        let bytes = self.get_record(R::SHELF, key).await?;
+        bytes.map(|bytes| unseal(&bytes).ok_or_else(|| lost("has a damaged record"))).transpose()
     }
 
     /// A damaged record counts as none.
@@ -124,7 +128,9 @@ impl Bodies {
             other => other,
         }
     }
+}
 
+impl Bodies {
     /// The upload that wrote a body, while it lasts.
     pub(super) async fn upload_of(
         &self,
@@ -134,7 +140,7 @@ impl Bodies {
         let Some(key) = Key::parse(&record.upload) else {
             return Ok(None);
         };
-        let upload = self.load_intact::<UploadRecord>(key).await?;
+        let upload = self.store.load_intact::<UploadRecord>(key).await?;
         Ok(upload.filter(|upload| Key::parse(&upload.body) == Some(body)).map(|found| (key, found)))
     }
 }

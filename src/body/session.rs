@@ -6,11 +6,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Bodies, Extent, Key, UploadSpec,
+    Appender, Bodies, BodyStore, Extent, Key, Shelf, UploadSpec,
     claims::Claim,
     collector::LIVE_SILENCE,
     holds::{Chore, Pin},
-    lost,
+    lost, manifest,
     record::{BodyRecord, Progress, Publication, Stage, UploadRecord},
     writer::{self, Command, Finish},
 };
@@ -22,8 +22,19 @@ use crate::{
 
 type Commands = mpsc::UnboundedReceiver<Command>;
 
+/// How often a call tries to take an upload from a server that is still writing to it.
+const TAKEOVERS: usize = 20;
+
+/// Where earlier calls left the body.
+enum Start {
+    Complete(Extent),
+    Growing(Extent, Box<dyn Appender>),
+}
+
 pub(super) struct Session {
     bodies: Arc<Bodies>,
+    store: Arc<dyn BodyStore>,
+    identity: String,
     spec: UploadSpec,
     fence: CancellationToken,
     /// Without one, the upload has no name and its record is never saved.
@@ -40,23 +51,46 @@ impl Session {
         opened: oneshot::Sender<u64>,
         commands: Commands,
     ) -> Result<SendStreamResponse> {
-        let mut session = Self::open(bodies, spec).await?;
-        let outcome = session.serve(opened, commands).await;
+        let (mut session, start) = Self::open(bodies, spec).await?;
+        let outcome = async { session.serve(start?, opened, commands).await }.await;
         // A finished upload stays finished: at worst, a repeated Finish has to ask the broker.
-        if let Err(error) = session.close(outcome.as_ref().err()).await {
+        if let Err(error) = session.close(outcome.as_ref().err()).await
+            && error.reason() != Reason::Superseded
+        {
             tracing::warn!(%error, "cannot record the end of an upload's call");
         }
         outcome
     }
 
-    async fn open(bodies: Arc<Bodies>, mut spec: UploadSpec) -> Result<Self> {
-        let fence = bodies.stopping.child_token();
-        let (mut claim, mut earlier) = (None, None);
+    async fn open(bodies: Arc<Bodies>, mut spec: UploadSpec) -> Result<(Self, Result<Start>)> {
+        let (fence, mut claim) = (bodies.stopping.child_token(), None);
         if let Some(name) = &spec.name {
             let taken = bodies.claims.take_over(name.key, &fence).await;
             claim = Some(taken.ok_or_else(|| fenced(&bodies))?);
-            earlier = bodies.load_intact::<UploadRecord>(name.key).await?;
         }
+        let mut attempts = 1..TAKEOVERS;
+        loop {
+            let mut session = Self::load(bodies.clone(), spec, fence.clone(), claim).await?;
+            let start = session.recover().await;
+            let raced = start.as_ref().is_err_and(|error| error.reason() == Reason::Superseded);
+            if !raced || attempts.next().is_none() {
+                return Ok((session, start));
+            }
+            (spec, claim) = (session.spec, session.claim);
+        }
+    }
+
+    async fn load(
+        bodies: Arc<Bodies>,
+        spec: UploadSpec,
+        fence: CancellationToken,
+        claim: Option<Claim>,
+    ) -> Result<Self> {
+        let (store, identity) = (bodies.store.view(), bodies.ask_identity().await?);
+        let earlier = match &claim {
+            Some(claim) => store.load_intact::<UploadRecord>(claim.key).await?,
+            None => None,
+        };
         let fingerprint = spec.fingerprint.to_string();
         let record = earlier.unwrap_or_else(|| UploadRecord {
             body: Key::random().to_string(),
@@ -69,61 +103,83 @@ impl Session {
         if record.fingerprint != fingerprint {
             return Err(other_content());
         }
-        spec.message.id.clone_from(&record.message_id);
-        spec.message.send_time = record.send_time;
         let pin = bodies.holds.pin(record.body()?);
-        Ok(Self { bodies, spec, fence, claim, pin, record })
+        Ok(Self { bodies, store, identity, spec, fence, claim, pin, record })
     }
 
     async fn serve(
         &mut self,
+        start: Start,
         opened: oneshot::Sender<u64>,
         commands: Commands,
     ) -> Result<SendStreamResponse> {
-        let whole = match self.recover().await? {
-            Progress { extent, stage: Stage::Complete } => {
+        let whole = match start {
+            Start::Complete(extent) => {
                 let _ = opened.send(extent.size);
                 self.await_repeated_finish(extent, commands).await?
             }
-            Progress { extent, .. } => self.receive(extent, opened, commands).await?,
+            Start::Growing(extent, appender) => {
+                self.receive(extent, appender, opened, commands).await?
+            }
         };
         self.record.whole = Some(whole);
         self.publish().await?;
         Ok(SendStreamResponse { message_id: self.record.message_id.clone(), size: whole.size })
     }
 
-    /// Where earlier calls left the body. A new upload is recorded first.
-    async fn recover(&mut self) -> Result<Progress> {
-        if let Some(extent) = self.record.whole {
-            return Ok(Progress { extent, stage: Stage::Complete });
+    /// Records a new upload, or takes an old one over. `Superseded` means that it changed
+    /// meanwhile, and must be loaded again.
+    async fn recover(&mut self) -> Result<Start> {
+        let new = self.record.used_millis == 0;
+        let Progress { extent, stage } = match self.record.whole {
+            Some(extent) => Progress { extent, stage: Stage::Complete },
+            None if new => self
+                .commit(Extent::default(), Stage::Growing)
+                .await
+                .map(|()| Progress::default())?,
+            None => {
+                let record = self.store.load::<BodyRecord>(self.pin.body).await?;
+                let progress = record.ok_or_else(|| lost("is missing"))?.progress();
+                self.pin.show(progress);
+                progress
+            }
+        };
+        if let (Stage::Aborted, Some(claim)) = (stage, &self.claim) {
+            self.store.remove(Shelf::Uploads, claim.key).await?;
+            return Err(superseded());
         }
-        if self.record.used_millis == 0 {
-            self.commit(Extent::default(), Stage::Growing).await?;
+        let contested = self.bodies.is_shared() && self.record.finished().is_none();
+        if contested && stage == Stage::Complete {
+            // Before the record is saved: a sweep that removes that looks for this afterwards.
+            self.bodies.keep_pinned(self.pin.body).await?;
+        }
+        if new || contested {
             self.save().await?;
-            return Ok(Progress::default());
         }
-        let record = self.bodies.load::<BodyRecord>(self.pin.body).await?;
-        let progress = record.ok_or_else(|| lost("is missing"))?.progress();
-        self.pin.show(progress);
-        Ok(progress)
+        Ok(match stage {
+            Stage::Complete => Start::Complete(extent),
+            _ => Start::Growing(extent, self.store.append(self.pin.body, extent.size).await?),
+        })
     }
 
     async fn receive(
         &mut self,
         start: Extent,
+        appender: Box<dyn Appender>,
         opened: oneshot::Sender<u64>,
         commands: Commands,
     ) -> Result<Extent> {
-        let appender = self.bodies.store.append(self.pin.body, start.size).await?;
         if self.spec.live {
             self.publish().await?;
         }
         let _ = opened.send(start.size);
         let commit = |extent| self.commit(extent, Stage::Growing);
         let (whole, finish) =
-            writer::pump(&*appender, start, commands, &self.fence, commit).await?;
+            writer::pump(&*appender, start, commands, &self.fence, self.bodies.pace, commit)
+                .await?;
         let Finish { crc32c } = finish.ok_or_else(|| self.interrupted(whole))?;
         whole.verify(crc32c)?;
+        self.bodies.keep_pinned(self.pin.body).await?;
         self.commit(whole, Stage::Complete).await?;
         Ok(whole)
     }
@@ -144,8 +200,8 @@ impl Session {
     async fn commit(&self, extent: Extent, stage: Stage) -> Result<()> {
         let upload = self.claim.as_ref().map(|claim| claim.key);
         let of_interest = upload.is_some() || self.spec.live || stage == Stage::Complete;
-        if of_interest {
-            self.bodies.commit(&self.pin, upload, Progress { extent, stage }).await?;
+        if of_interest || self.bodies.is_shared() {
+            self.bodies.commit(&*self.store, &self.pin, upload, Progress { extent, stage }).await?;
         }
         Ok(())
     }
@@ -155,7 +211,7 @@ impl Session {
             return Ok(());
         };
         self.record.used_millis = time::now_millis();
-        self.bodies.save(claim.key, &self.record).await
+        self.store.save(claim.key, &self.record).await
     }
 
     /// Sends the message unless an earlier call has.
@@ -186,15 +242,18 @@ impl Session {
         let whole = self.record.whole.filter(|_| !self.spec.live);
         let inline = whole.filter(|whole| whole.size <= limit);
         let mut message = self.spec.message.clone();
+        message.id.clone_from(&self.record.message_id);
+        message.send_time = self.record.send_time;
         let weight = message.weight() + inline.map_or(0, |whole| whole.size as usize);
         let _admission = self.bodies.budget.admit(weight).await;
         if let Some(whole) = inline {
-            message.body = self.bodies.store.read(self.pin.body, 0..whole.size).await?.data;
+            message.body = self.store.read(self.pin.body, 0..whole.size).await?.data;
             if Extent::of(&message.body) != whole {
                 return Err(lost("is corrupt"));
             }
         } else {
-            self.bodies.manifest(self.pin.body, whole.map(|whole| whole.size)).attach(&mut message);
+            let size = whole.map(|whole| whole.size);
+            manifest(self.identity.clone(), self.pin.body, size).attach(&mut message);
         }
         if in_doubt && self.was_sent(&message).await? {
             return Ok(());
@@ -211,20 +270,26 @@ impl Session {
                 return Ok(true);
             }
         }
+        if self.bodies.is_shared() && self.spec.outlet.has(message).await? {
+            return Ok(true);
+        }
         // Last, since a message that left its holder meanwhile was delivered first.
         Ok(self.bodies.holds.was_delivered(self.pin.body))
     }
 
     async fn close(&mut self, failure: Option<&Error>) -> Result<()> {
         let complete = self.pin.progress().is_some_and(|now| now.stage == Stage::Complete);
-        let awaited = self.spec.live && !complete && self.record.whole.is_none();
+        let partial = !complete && self.record.whole.is_none();
         let ruined = failure
             .is_some_and(|e| matches!(e.reason(), Reason::ChecksumMismatch | Reason::BodyLost));
         let unrecorded = self.record.used_millis == 0;
         let Some(claim) = self.claim.as_ref().filter(|_| !ruined && !unrecorded) else {
-            return self.bodies.discard(&self.pin, self.claim.as_ref(), awaited).await;
+            return self
+                .bodies
+                .discard(&*self.store, &self.pin, self.claim.as_ref(), partial)
+                .await;
         };
-        if awaited {
+        if self.spec.live && partial {
             self.bodies.holds.plan(Chore::Upload(claim.key), LIVE_SILENCE);
         }
         self.save().await
@@ -253,6 +318,10 @@ fn fenced(bodies: &Bodies) -> Error {
     if bodies.stopping.is_cancelled() {
         return Error::shutting_down();
     }
+    superseded()
+}
+
+pub(super) fn superseded() -> Error {
     Reason::Superseded.because("a newer call opened this upload_id and continues the upload")
 }
 

@@ -1,6 +1,6 @@
 //! What triggerd needs from a place that keeps bodies.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -48,6 +48,15 @@ pub enum Shelf {
     Uploads,
 }
 
+impl Shelf {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Bodies => "bodies",
+            Self::Uploads => "uploads",
+        }
+    }
+}
+
 /// A run of a body's bytes as the store has them, not yet verified.
 pub struct Span {
     pub data: Bytes,
@@ -55,14 +64,19 @@ pub struct Span {
     pub checksum: Option<u32>,
 }
 
-/// Keeps bytes and records without interpreting them. One server uses a store at a time.
+/// Keeps bytes and records without interpreting them.
 ///
 /// A store that cannot be reached fails with `StoreUnavailable`, and a full one with `DiskFull`.
 /// `BodyLost` says that the store answered and lacks the bytes.
 #[async_trait]
 pub trait BodyStore: Send + Sync + 'static {
     /// Random, made with the store and kept in it.
-    fn identity(&self) -> &str;
+    async fn identity(&self) -> Result<String>;
+
+    /// The same store, for the work on one body and its upload. Where other servers write too, a
+    /// view changes a record or appends only if that record is as the view last saw it (missing, if
+    /// it never looked), and fails with `Superseded` otherwise. So does removing an upload.
+    fn view(&self) -> Arc<dyn BodyStore>;
 
     /// Opens a body for writing after its first `size` bytes, and drops any that follow them. With
     /// 0 it creates the body if need be. A body has one appender at a time.
@@ -90,6 +104,7 @@ pub trait Appender: Send + Sync {
     /// Adds bytes, and the checksum of each [block](super::BLOCK_BYTES) that they complete.
     async fn write(&self, data: Vec<Bytes>, checksums: Vec<u32>) -> Result<()>;
 
-    /// Makes the writes that have returned durable, at the latest with the body's next record.
-    async fn sync(&self) -> Result<()>;
+    /// Makes the body's first `size` bytes durable, at the latest with its next record. Their
+    /// writes have returned.
+    async fn sync(&self, size: u64) -> Result<()>;
 }

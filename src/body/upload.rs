@@ -25,8 +25,6 @@ use crate::{
 };
 
 const MAX_ID_BYTES: usize = 200;
-/// The most that one upload has received and not yet written.
-const WINDOW_BYTES: usize = 4 << 20;
 /// Room is taken in steps of at least this, so that tiny chunks do not each wait for it.
 const ROOM_STEP: usize = 64 << 10;
 /// What a queued chunk costs besides its bytes.
@@ -99,7 +97,7 @@ impl Bodies {
         }
         // Checked before fencing too, so that a mistaken call does not end the rightful one.
         if let Some(name) = &spec.name
-            && let Some(record) = self.load_intact::<UploadRecord>(name.key).await?
+            && let Some(record) = self.store.load_intact::<UploadRecord>(name.key).await?
             && record.fingerprint != spec.fingerprint.to_string()
         {
             return Err(other_content());
@@ -112,8 +110,13 @@ impl Bodies {
         let Ok(start) = start.await else {
             return Err(failure(outcome.await));
         };
-        let window = Arc::new(Semaphore::new(WINDOW_BYTES));
+        let window = Arc::new(Semaphore::new(self.window_bytes()));
         Ok(Upload { bodies: self.clone(), start, commands, window, unpaid: 0, outcome })
+    }
+
+    /// The most that one upload has received and not yet written.
+    fn window_bytes(&self) -> usize {
+        2 * self.pace.write_bytes
     }
 
     /// Cancel-safe.
@@ -124,7 +127,8 @@ impl Bodies {
                 format!("the upload {id} is unknown or has lapsed; send it from the start");
             Reason::NotFound.because(message).at("upload_id")
         };
-        let load = async || self.load_intact::<UploadRecord>(name.key).await?.ok_or_else(unknown);
+        let load =
+            async || self.store.load_intact::<UploadRecord>(name.key).await?.ok_or_else(unknown);
         let mut record = load().await?;
         let extent = loop {
             if let Some(whole) = record.whole {
@@ -163,7 +167,7 @@ impl Upload {
             return Err(self.failed().await);
         }
         if self.unpaid >= ROOM_STEP {
-            let share = self.unpaid.min(WINDOW_BYTES) as u32;
+            let share = self.unpaid.min(self.bodies.window_bytes()) as u32;
             let window = self.window.clone().acquire_many_owned(share).await;
             let window = window.map_err(|_| Error::shutting_down())?;
             let admission = self.bodies.budget.admit(std::mem::take(&mut self.unpaid)).await;

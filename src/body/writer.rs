@@ -1,20 +1,17 @@
 //! Moves an upload's bytes into the store, writing and syncing at the same time.
 
-use std::time::Duration;
-
 use bytes::{Bytes, BytesMut};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
+use tokio::{
+    sync::{OwnedSemaphorePermit, mpsc, watch},
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{Appender, Extent};
+use super::{Appender, Extent, Pace};
 use crate::{budget::Admission, error::Result};
 
 /// Smaller chunks are copied together, which costs less than writing each.
 const SMALL_CHUNK: usize = 32 << 10;
-/// A write takes no more once it has this much, so that its room comes back while others wait.
-const WRITE_BYTES: usize = 2 << 20;
-/// How long a commit of less than [`WRITE_BYTES`] waits for more.
-const LINGER: Duration = Duration::from_millis(2);
 
 pub(super) enum Command {
     Data(Bytes),
@@ -40,27 +37,37 @@ pub(super) async fn write(
 }
 
 /// Stores what arrives until Finish, the sender's end or `fence`, and calls `commit` whenever more
-/// is durable. Not cancel-safe: a write under way would outlast the upload's claim.
+/// is durable, and at each heartbeat. Not cancel-safe: a write under way would outlast the
+/// upload's claim.
 pub(super) async fn pump<F: Future<Output = Result<()>>>(
     appender: &dyn Appender,
     start: Extent,
     commands: mpsc::UnboundedReceiver<Command>,
     fence: &CancellationToken,
+    pace: Pace,
     commit: impl Fn(Extent) -> F,
 ) -> Result<(Extent, Option<Finish>)> {
     let (written, mut unsynced) = watch::channel(start);
     let syncing = async move {
         let mut durable = start;
-        while unsynced.changed().await.is_ok() {
-            let plenty = unsynced.wait_for(|now| now.size - durable.size >= WRITE_BYTES as u64);
-            drop(tokio::time::timeout(LINGER, plenty).await);
+        loop {
+            let changed = match pace.heartbeat {
+                Some(limit) => timeout(limit, unsynced.changed()).await.unwrap_or(Ok(())),
+                None => unsynced.changed().await,
+            };
+            if changed.is_err() {
+                return Result::<_>::Ok(durable);
+            }
+            let plenty =
+                unsynced.wait_for(|now| now.size - durable.size >= pace.write_bytes as u64);
+            drop(timeout(pace.linger, plenty).await);
             durable = *unsynced.borrow_and_update();
-            appender.sync().await?;
+            appender.sync(durable.size).await?;
             commit(durable).await?;
         }
-        Result::<_>::Ok(durable)
     };
-    let (finish, durable) = tokio::join!(write_all(appender, commands, fence, written), syncing);
+    let writing = write_all(appender, commands, fence, pace.write_bytes, written);
+    let (finish, durable) = tokio::join!(writing, syncing);
     Ok((durable?, finish?))
 }
 
@@ -68,6 +75,7 @@ async fn write_all(
     appender: &dyn Appender,
     mut commands: mpsc::UnboundedReceiver<Command>,
     fence: &CancellationToken,
+    batch_bytes: usize,
     written: watch::Sender<Extent>,
 ) -> Result<Option<Finish>> {
     let mut extent = *written.borrow();
@@ -85,7 +93,7 @@ async fn write_all(
         let Some(first) = first else {
             return Ok(None);
         };
-        let batch = Batch::gather(first, &mut commands);
+        let batch = Batch::gather(first, &mut commands, batch_bytes);
         if !batch.data.is_empty() {
             write(appender, &mut extent, batch.data).await?;
             written.send_replace(extent);
@@ -104,7 +112,11 @@ struct Batch {
 }
 
 impl Batch {
-    fn gather(first: Command, commands: &mut mpsc::UnboundedReceiver<Command>) -> Self {
+    fn gather(
+        first: Command,
+        commands: &mut mpsc::UnboundedReceiver<Command>,
+        enough: usize,
+    ) -> Self {
         let (mut batch, mut small, mut bytes) = (Self::default(), BytesMut::new(), 0);
         let mut next = Some(first);
         while let Some(command) = next {
@@ -120,7 +132,7 @@ impl Batch {
                 Command::Room(window, admission) => batch.room.push((window, admission)),
                 Command::Finish(finish) => batch.finish = Some(finish),
             }
-            next = if bytes < WRITE_BYTES { commands.try_recv().ok() } else { None };
+            next = if bytes < enough { commands.try_recv().ok() } else { None };
         }
         batch.data.push(small.freeze());
         batch.data.retain(|part| !part.is_empty());

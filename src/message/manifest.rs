@@ -20,6 +20,9 @@ pub struct Manifest {
     /// Unknown for a live upload.
     #[prost(uint64, optional, tag = "4")]
     pub size: Option<u64>,
+    /// In a shared store, names the reference that this copy of the message has on the body.
+    #[prost(string, tag = "5")]
+    pub reference: String,
 }
 
 impl Manifest {

@@ -21,11 +21,13 @@ pub(super) struct Frames<S> {
     offset: u64,
     /// The next chunk must say where it goes, or a sender that starts again would append a copy.
     resuming: bool,
+    /// The size that the body may not pass, and why.
+    ceiling: Option<(u64, Error)>,
 }
 
 impl<S: Stream<Item = Result<Frame>> + Unpin> Frames<S> {
-    pub fn new(stream: S, offset: u64) -> Self {
-        Self { stream, offset, resuming: offset > 0 }
+    pub fn new(stream: S, offset: u64, ceiling: Option<(u64, Error)>) -> Self {
+        Self { stream, offset, resuming: offset > 0, ceiling }
     }
 
     /// Cancel-safe.
@@ -42,6 +44,9 @@ impl<S: Stream<Item = Result<Frame>> + Unpin> Frames<S> {
             self.check(chunk.offset)?;
             self.resuming = false;
             self.offset += chunk.data.len() as u64;
+            if let Some((_, refusal)) = self.ceiling.take_if(|(size, _)| self.offset > *size) {
+                return Err(refusal);
+            }
             if !chunk.data.is_empty() {
                 return Ok(Step::Data(chunk.data));
             }

@@ -58,7 +58,7 @@ impl Producer {
         mut messages: Vec<Message>,
     ) -> Result<Sending> {
         let count = messages.len();
-        let checked = check(connection, &mut messages)?;
+        let checked = check(connection, destination, &mut messages)?;
         let admission = self.budget.admit(checked.weight).await;
         let holds = offload(connection, &mut messages, &checked.oversized).await?;
         let ids = messages.iter().map(|message| message.id.clone()).collect();
@@ -80,9 +80,10 @@ impl Producer {
     pub async fn stage(
         &self,
         connection: &Connection,
+        destination: &Destination,
         mut messages: Vec<Message>,
     ) -> Result<Staged> {
-        let checked = check(connection, &mut messages)?;
+        let checked = check(connection, destination, &mut messages)?;
         let holds = offload(connection, &mut messages, &checked.oversized).await?;
         Ok(Staged { messages, holds })
     }
@@ -90,7 +91,7 @@ impl Producer {
 
 const STOPPED: &str = "the server stopped before the broker answered; send again when it is back";
 
-fn check(connection: &Connection, messages: &mut [Message]) -> Result<Checked> {
+fn check(connection: &Connection, to: &Destination, messages: &mut [Message]) -> Result<Checked> {
     let count = messages.len();
     if count == 0 {
         return Err(Error::invalid("messages", "give at least one message"));
@@ -107,6 +108,7 @@ fn check(connection: &Connection, messages: &mut [Message]) -> Result<Checked> {
         let weight = message.weight();
         checked.weight += weight;
         if fit.needs_store(message, weight).map_err(place)? {
+            connection.check_retention(to).map_err(|error| place(error.at("body")))?;
             checked.oversized.push(index);
         }
     }

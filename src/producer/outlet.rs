@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use crate::{
     body::Outlet,
     error::Result,
-    message::{Destination, Message, time},
+    message::{Destination, Manifest, Message, time},
     provider::{Backlog, Credit, Provider},
 };
 
@@ -61,5 +61,9 @@ impl BrokerOutlet {
 /// Ids can repeat, and some brokers keep times in milliseconds.
 fn is_same(one: &Message, other: &Message) -> bool {
     let sent = |message: &Message| message.send_time.as_ref().map(time::millis);
-    one.id == other.id && sent(one) == sent(other) && one.body == other.body
+    let stored = |message: &Message| Manifest::of(message).map(|manifest| manifest.body);
+    one.id == other.id
+        && sent(one) == sent(other)
+        && one.body == other.body
+        && stored(one) == stored(other)
 }

@@ -206,7 +206,8 @@ async fn the_embedded_broker_stores_what_no_response_could_carry() {
     let rig = Rig::new();
     let embedded = connect("default", rig.broker.inner.clone(), Some(&rig.bodies));
     let batch = vec![sized(MAX_INLINE_BODY), sized(MAX_INLINE_BODY + 1)];
-    let Staged { messages, holds } = rig.producer.stage(&embedded, batch).await.unwrap();
+    let Staged { messages, holds } =
+        rig.producer.stage(&embedded, &rig.backlog.destination, batch).await.unwrap();
     assert_eq!(
         messages.iter().map(|m| Manifest::of(m).is_some()).collect::<Vec<_>>(),
         [false, true]

@@ -46,15 +46,19 @@ impl Producer {
         frames: impl Stream<Item = Result<Frame>> + Send + Unpin,
     ) -> Result<SendStreamResponse> {
         let (destination, spec) = plan(connection, open).map_err(|error| error.at("open"))?;
+        let ceiling = match connection.check_retention(&destination) {
+            Err(refusal) if spec.live => return Err(refusal.at("open.live")),
+            allowed => allowed.err().map(|refusal| (spec.inline_limit as u64, refusal)),
+        };
         if spec.name.is_some() || spec.live {
             let what = if spec.live { "a live upload" } else { "an upload with an upload_id" };
             let bodies = connection.bodies.as_ref();
             let bodies = bodies.ok_or_else(|| fit::needs_store(connection, what))?;
             let upload = bodies.open_upload(spec).await?;
-            let frames = Frames::new(frames, upload.start());
+            let frames = Frames::new(frames, upload.start(), ceiling);
             return relay(frames, upload).await;
         }
-        let mut frames = Frames::new(frames, 0);
+        let mut frames = Frames::new(frames, 0, ceiling);
         let mut charge = self.budget.charge();
         let gathered = gather(connection, &mut frames, spec.inline_limit, &mut charge).await?;
         match (gathered, &connection.bodies) {
@@ -103,7 +107,7 @@ impl Producer {
 }
 
 fn name(connection: &Connection, upload_id: &str) -> Result<UploadName> {
-    UploadName::new(&[&connection.name], upload_id)
+    UploadName::new(&[&connection.name, &connection.broker], upload_id)
 }
 
 fn plan(connection: &Connection, open: Open) -> Result<(Destination, UploadSpec)> {

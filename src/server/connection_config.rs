@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use url::Url;
 
-use super::config::Text;
+use super::{config::Text, connection_store::StoreConfig};
 use crate::{
     error::{Error, Result},
     provider::{
@@ -30,12 +30,14 @@ pub struct ConnectionConfig {
     create: Option<bool>,
     lease: Option<Text<humantime::Duration>>,
     max_message_size: Option<Text<ByteSize>>,
+    pub body_store: Option<StoreConfig>,
+    pub body_retention: Option<Text<humantime::Duration>>,
 }
 
 /// The paths are relative to the file.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
-struct TlsConfig {
+pub struct TlsConfig {
     ca_file: Option<Text<PathBuf>>,
     cert_file: Option<Text<PathBuf>>,
     key_file: Option<Text<PathBuf>>,
@@ -54,7 +56,8 @@ pub enum Transaction {
 
 impl ConnectionConfig {
     pub fn paths(&mut self) -> impl Iterator<Item = &mut Text<PathBuf>> {
-        let tls = self.tls.iter_mut();
+        let tls =
+            self.tls.iter_mut().chain(self.body_store.iter_mut().flat_map(|store| &mut store.tls));
         tls.flat_map(|tls| [&mut tls.ca_file, &mut tls.cert_file, &mut tls.key_file]).flatten()
     }
 
@@ -92,6 +95,8 @@ impl ConnectionConfig {
             ("create", self.create == Some(false)),
             ("lease", self.lease.is_some()),
             ("max_message_size", self.max_message_size.is_some()),
+            ("body_store", self.body_store.is_some()),
+            ("body_retention", self.body_retention.is_some()),
         ];
         given.into_iter().find(|(_, given)| *given).map_or(Ok(()), |(field, _)| {
             Err(Error::invalid(field, "the embedded broker has no such setting; remove it"))
@@ -100,7 +105,7 @@ impl ConnectionConfig {
 }
 
 impl TlsConfig {
-    fn files(&self) -> Result<TlsFiles> {
+    pub fn files(&self) -> Result<TlsFiles> {
         let [ca, chain, key] = [&self.ca_file, &self.cert_file, &self.key_file]
             .map(|path| path.clone().map(|path| path.0));
         if chain.is_some() != key.is_some() {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::{
     config::{Config, Text},
     connection_config::{ConnectionConfig, Transaction},
+    connection_store::Store,
     data_dir::DataDir,
 };
 use crate::{
-    body::{Bodies, BodyHolder, Directory},
+    body::{Bodies, BodyHolder, Directory, Sharing},
     budget::Budget,
     connection::{Connection, Connections, DEFAULT_CONNECTION, holder_of},
-    error::{Reason, Result},
+    error::{Error, Reason, Result},
     provider::{Provider, embedded::Embedded, registry},
 };
 
@@ -30,8 +31,20 @@ pub fn open(
     budget: &Budget,
 ) -> Result<Opened> {
     let embedded: Arc<dyn Provider> = Arc::new(Embedded::open(&dir.broker())?);
-    let holders = vec![holder_of(embedded.clone()), joins];
-    let bodies = Bodies::new(Arc::new(Directory::open(&dir.bodies())?), holders, budget.clone());
+    let directory = Arc::new(Directory::open(&dir.bodies())?);
+    let holders = vec![holder_of(embedded.clone()), joins.clone()];
+    let bodies = Bodies::new(directory.clone(), holders, budget.clone());
+    let mut shared: Vec<(Store, Arc<Bodies>)> = Vec::new();
+    let mut share = |name: &str, store: Store| {
+        if let Some((_, bodies)) = shared.iter().find(|(known, _)| *known == store) {
+            return Ok(bodies.clone());
+        }
+        // The name tells apart two ways to one store, which cannot see each other's holds.
+        let sharing = Sharing { server: format!("{} {name}", directory.id()), grace: store.grace };
+        let bodies = Bodies::shared(store.open()?, sharing, vec![joins.clone()], budget.clone());
+        shared.push((store, bodies.clone()));
+        Result::<_>::Ok(bodies)
+    };
     let local = |name: &str| Connection {
         bodies: Some(bodies.clone()),
         ..Connection::new(name, embedded.clone())
@@ -42,10 +55,20 @@ pub fn open(
             None => local(name),
             Some(settings) => {
                 let broker = registry::identity(&settings);
-                let provider = registry::open(settings)?;
-                providers.push(provider.clone());
+                let bodies = Store::of(wanted.body_store.as_ref(), &settings)
+                    .and_then(|store| store.map(|store| share(name, store)).transpose())
+                    .map_err(|error| error.at("body_store"))?;
+                let body_retention = wanted.body_retention.as_ref().map(|length| *length.0);
+                if body_retention.is_some_and(|length| length.is_zero() || bodies.is_none()) {
+                    let message = "give a time above zero, and a body_store for it to apply to";
+                    return Err(Error::invalid("body_retention", message));
+                }
+                let plain = Connection::new(name, registry::open(settings)?);
                 let has_rivals = !config.single_replica;
-                Connection { broker, has_rivals, ..Connection::new(name, provider) }
+                let remote =
+                    Connection { broker, has_rivals, bodies, body_retention, ..plain }.escorted();
+                providers.push(remote.provider.clone());
+                remote
             }
         };
         connection.transacted = wanted.transaction == Some(Text(Transaction::Local));
@@ -61,5 +84,6 @@ pub fn open(
         let place = format!("connections.{}", name.0);
         connections.push(connect(&name.0, wanted).map_err(|error| error.at(place))?);
     }
-    Ok(Opened { connections: Connections::new(connections), providers, stores: vec![bodies] })
+    let stores = shared.into_iter().map(|(_, bodies)| bodies).chain([bodies]).collect();
+    Ok(Opened { connections: Connections::new(connections), providers, stores })
 }

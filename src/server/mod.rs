@@ -2,6 +2,7 @@
 
 mod config;
 mod connection_config;
+mod connection_store;
 mod connections;
 mod data_dir;
 mod listener;

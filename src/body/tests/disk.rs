@@ -4,6 +4,7 @@ use std::{collections::HashMap, fs::File, ops::Range, os::unix::fs::FileExt, pat
 
 use super::*;
 
+#[derive(Clone)]
 pub struct Disk {
     path: PathBuf,
     directory: Directory,
@@ -61,8 +62,12 @@ impl Disk {
 
 #[async_trait]
 impl BodyStore for Disk {
-    fn identity(&self) -> &str {
-        self.directory.identity()
+    async fn identity(&self) -> Result<String> {
+        self.directory.identity().await
+    }
+
+    fn view(&self) -> Arc<dyn BodyStore> {
+        Arc::new(self.clone())
     }
 
     async fn append(&self, body: Key, size: u64) -> Result<Box<dyn Appender>> {
@@ -111,11 +116,13 @@ impl Appender for Watched {
         Ok(())
     }
 
-    async fn sync(&self) -> Result<()> {
+    async fn sync(&self, size: u64) -> Result<()> {
         self.state.lock().change()?;
-        let written = self.state.lock().bodies[&self.body].written;
-        self.files.sync().await?;
-        self.state.lock().bodies.get_mut(&self.body).unwrap().synced = written;
+        self.files.sync(size).await?;
+        let mut state = self.state.lock();
+        let sizes = state.bodies.get_mut(&self.body).unwrap();
+        assert!(size <= sizes.written);
+        sizes.synced = size;
         Ok(())
     }
 }

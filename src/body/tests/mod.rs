@@ -1,6 +1,8 @@
 mod collecting;
 mod disk;
 mod reading;
+mod shared_collecting;
+mod shared_layout;
 mod uploading;
 
 use std::{
@@ -19,7 +21,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
 
 use self::disk::Disk;
-use super::*;
+use super::{objects::Memory, *};
 use crate::message::{Destination, Message, new_message_id};
 
 const BLOCK: usize = BLOCK_BYTES as usize;
@@ -63,6 +65,8 @@ impl BodyHolder for Queue {
 struct Rig {
     dir: TempDir,
     disk: Arc<Disk>,
+    /// Takes the place of the disk on servers that share a store.
+    objects: Arc<Memory>,
     queue: Arc<Queue>,
     budget: Budget,
     bodies: Arc<Bodies>,
@@ -74,7 +78,16 @@ impl Rig {
         let (disk, queue) = (Disk::open(dir.path()), Arc::<Queue>::default());
         let budget = Budget::default();
         let bodies = Bodies::new(disk.clone(), vec![queue.clone()], budget.clone());
-        Self { dir, disk, queue, budget, bodies }
+        Self { dir, disk, objects: Memory::new(), queue, budget, bodies }
+    }
+
+    /// Two servers with one store, and one broker that cannot tell which bodies it has.
+    fn sharing() -> [Self; 2] {
+        let (objects, queue) = (Memory::new(), Arc::<Queue>::default());
+        ["one", "other"].map(|server| {
+            let rig = Self { objects: objects.clone(), queue: queue.clone(), ..Self::new() };
+            Self { bodies: shared(&objects, server, Vec::new(), &rig.budget), ..rig }
+        })
     }
 
     /// Forgets all that is in memory, and garbles what was not synced.
@@ -152,6 +165,16 @@ impl Rig {
     async fn sweep_after(&self, wait: Duration) {
         self.bodies.sweep(time::now_millis() + wait.as_millis() as i64).await.unwrap();
     }
+}
+
+fn shared(
+    objects: &Arc<Memory>,
+    server: &str,
+    holders: Vec<Arc<dyn BodyHolder>>,
+    budget: &Budget,
+) -> Arc<Bodies> {
+    let sharing = Sharing { server: server.into(), grace: DEFAULT_GRACE };
+    Bodies::shared(objects.clone(), sharing, holders, budget.clone())
 }
 
 fn options(offset: usize) -> ReadOptions {

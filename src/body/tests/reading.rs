@@ -152,9 +152,9 @@ async fn a_directory_is_private_locked_and_keeps_its_identity() {
     let refusal = || Directory::open(&path).err().unwrap().to_string();
     let first = Directory::open(&path).unwrap();
     assert!(refusal().contains("in use"));
-    let identity = first.identity().to_owned();
+    let identity = first.id().to_owned();
     drop(first);
-    assert_eq!(Directory::open(&path).unwrap().identity(), identity);
+    assert_eq!(Directory::open(&path).unwrap().id(), identity);
     fs::write(path.join("identity"), format!("triggerd-bodies 2 {identity}")).unwrap();
     assert!(refusal().contains("format is unknown"));
     fs::remove_file(path.join("identity")).unwrap();

@@ -10,7 +10,7 @@ use super::{Socket, TlsFiles, tls};
 use crate::error::{Error, Result};
 
 /// Not `Debug`, since it holds secrets.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Settings {
     pub url: Url,
     /// Each takes the place of the URL's.

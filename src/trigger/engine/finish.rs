@@ -49,7 +49,7 @@ impl Clerk {
 
     /// Does all that the jobs' endings need before their acknowledgement.
     pub async fn finish(&self, jobs: &[Box<Job>]) {
-        let (mut changes, now) = (Vec::new(), time::now_millis());
+        let (mut changes, mut holds, now) = (Vec::new(), Vec::new(), time::now_millis());
         for together in jobs.chunk_by(|a, b| Arc::ptr_eq(a.feed.connection(), b.feed.connection()))
         {
             let mut letters = Vec::new();
@@ -58,12 +58,17 @@ impl Clerk {
                 if let Ending::Dead(cause) = ending {
                     letters.extend(job.parts().map(|part| part.dead_letter(cause)));
                 }
+                if *ending == Ending::Stored {
+                    let keep = || job.feed.connection().keep_body(&job.part.message);
+                    holds.extend(self.insist(keep).await);
+                }
                 self.end_history(job, ending, now, &mut changes);
                 changes.extend(self.end_join(job, ending));
             }
             self.send_dead_letters(together[0].feed.connection(), letters).await;
         }
         self.commit(changes).await;
+        drop(holds);
     }
 
     /// Sends a successful outcome's messages; on a transacted connection, together with the
@@ -109,7 +114,7 @@ impl Clerk {
                 let message = send.message.clone();
                 let message =
                     message.ok_or_else(|| Error::invalid("message", "give the message"))?;
-                let one = self.context.producer.stage(connection, vec![message]).await?;
+                let one = self.context.producer.stage(connection, &to, vec![message]).await?;
                 staged
                     .sends
                     .extend(one.messages.into_iter().map(|m| (connection.clone(), to.clone(), m)));

@@ -1,5 +1,9 @@
 //! Tests against real brokers. They are ignored by default; `scripts/broker` installs the servers.
 
+mod bodies;
+#[cfg(feature = "redis")]
+mod bodies_shared;
+mod bodies_stores;
 mod broker;
 mod every;
 #[cfg(feature = "kafka")]

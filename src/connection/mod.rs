@@ -1,13 +1,19 @@
 //! The configured ways to brokers.
 
-use std::{collections::BTreeMap, sync::Arc};
+mod escort;
+mod escorted;
+#[cfg(test)]
+mod tests;
+mod turns;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
 use crate::{
     body::{Bodies, BodyHold, BodyHolder},
-    error::{Reason, Result, quote},
-    message::{Manifest, Message},
+    error::{Error, Reason, Result, quote},
+    message::{Destination, Manifest, Message},
     provider::{Backlog, Credit, Page, Provider, Subscription, SubscriptionSpec, sift},
 };
 
@@ -18,6 +24,8 @@ pub struct Connection {
     pub provider: Arc<dyn Provider>,
     /// Without a store, a message that does not fit the broker is refused.
     pub bodies: Option<Arc<Bodies>>,
+    /// How long a shared store keeps the body of a topic's message.
+    pub body_retention: Option<Duration>,
     /// Triggers on it acknowledge and send in one local transaction.
     pub transacted: bool,
     /// The same for connections that lead to the same messages.
@@ -30,7 +38,15 @@ impl Connection {
     /// A connection with no body store, to a broker that only this server uses.
     pub fn new(name: &str, provider: Arc<dyn Provider>) -> Self {
         let (name, broker) = (name.to_owned(), provider.name().to_owned());
-        Self { name, provider, bodies: None, transacted: false, broker, has_rivals: false }
+        Self {
+            name,
+            provider,
+            bodies: None,
+            body_retention: None,
+            transacted: false,
+            broker,
+            has_rivals: false,
+        }
     }
 
     /// Subscribes. Where the broker cannot select, the caller applies the selector.
@@ -63,6 +79,32 @@ impl Connection {
     pub fn hold_body(&self, message: &Message) -> Option<BodyHold> {
         Some(self.bodies.as_ref()?.hold(&Manifest::of(message)?))
     }
+
+    /// Like [`hold_body`](Self::hold_body), for a message that moves into this server's state,
+    /// where other servers cannot see it.
+    pub async fn keep_body(&self, message: &Message) -> Result<Option<BodyHold>> {
+        match self.bodies.as_ref().zip(Manifest::of(message)) {
+            Some((bodies, manifest)) => bodies.keep(&manifest).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Refuses a stored body where nobody could tell when to delete it.
+    pub fn check_retention(&self, to: &Destination) -> Result<()> {
+        let shared = self.bodies.as_ref().is_some_and(|bodies| bodies.is_shared());
+        match shared && to.is_topic() && self.body_retention.is_none() {
+            true => Err(needs_retention(&self.name)),
+            false => Ok(()),
+        }
+    }
+}
+
+fn needs_retention(connection: &str) -> Error {
+    Reason::Unsupported.because(format!(
+        "this body goes to the body store, and a topic cannot tell when its last subscriber has \
+         read it; set body_retention on the connection {} in the configuration",
+        quote(connection)
+    ))
 }
 
 /// All connections by name. Cheap to clone.
