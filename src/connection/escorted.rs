@@ -16,7 +16,7 @@ use crate::{
     message::{Destination, Manifest, Message},
     provider::{
         Backlog, Capabilities, Credit, Depth, Page, Provider, Received, Settlement, Subscription,
-        SubscriptionSpec, Tag,
+        SubscriptionSpec, Tag, sift,
     },
 };
 
@@ -40,7 +40,8 @@ impl Connection {
     }
 }
 
-/// `purge` is left to go through `subscribe`, so that it releases what it removes.
+// A method left to its default would hide the broker's own.
+#[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Provider for Escorted {
     fn name(&self) -> &'static str {
@@ -103,6 +104,19 @@ impl Provider for Escorted {
         self.escort.broker.browse(backlog, token, credit).await
     }
 
+    async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
+        self.escort.broker.backlog_depth(backlog).await
+    }
+
+    /// Through a subscription, so that it releases what it removes.
+    async fn purge(&self, backlog: &Backlog) -> Result<u64> {
+        sift::take_all(self, backlog, |_| async { Ok(()) }).await
+    }
+
+    async fn check_reach(&self, backlog: &Backlog) -> Result<()> {
+        self.escort.broker.check_reach(backlog).await
+    }
+
     async fn holds_body(&self, body: &str) -> Result<Option<bool>> {
         self.escort.broker.holds_body(body).await
     }
@@ -146,6 +160,7 @@ impl Attachment {
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Subscription for Attachment {
     async fn wait(&self, count: usize) -> Result<()> {

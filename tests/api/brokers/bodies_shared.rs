@@ -92,7 +92,7 @@ async fn a_join_part_keeps_its_body_from_other_servers() {
     let [left, right] = ["left", "right"].map(|side| format!("{}.{side}", rig.queue));
     let join = Some(Join { r#type: JoinType::And.into(), ..Default::default() });
     let joined = Trigger { join, ..trigger(&rig.queue, &[&left, &right], "s") };
-    let keyed = |message| Message { correlation_id: "key".into(), ..message };
+    let keyed = |message| with_text(message, "activation", "key");
     rig.other.create_trigger(joined).await.unwrap();
     rig.one.send(&left, [keyed(carrying(&data))]).await;
     rig.one.await_depth(&left, 0).await;
