@@ -9,6 +9,8 @@
 //!
 //! For a broker on a network, implement the narrower traits of [`remote`] instead.
 
+#[cfg(feature = "amqp")]
+pub mod amqp;
 pub mod conformance;
 pub mod embedded;
 #[cfg(feature = "kafka")]

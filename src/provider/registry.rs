@@ -19,6 +19,8 @@ struct Entry {
 
 const PROVIDERS: &[Entry] = &[
     // One for each feature.
+    #[cfg(feature = "amqp")]
+    Entry { schemes: ["amqp", "amqps"], open: super::amqp::open },
     #[cfg(feature = "nats")]
     Entry { schemes: ["nats", "tls"], open: super::nats::open },
     #[cfg(feature = "rabbitmq")]

@@ -30,6 +30,17 @@ impl Pattern {
         Ok(Self(pieces))
     }
 
+    /// The pattern, with a backslash as its escape character.
+    pub fn text(&self) -> String {
+        let written = self.0.iter().flat_map(|piece| match *piece {
+            Piece::Literal(c @ ('%' | '_' | '\\')) => [Some('\\'), Some(c)],
+            Piece::Literal(c) => [None, Some(c)],
+            Piece::AnyOne => [None, Some('_')],
+            Piece::AnyRun => [None, Some('%')],
+        });
+        written.flatten().collect()
+    }
+
     pub fn matches(&self, value: &str) -> bool {
         let (mut pieces, mut chars) = (self.0.as_slice(), value.chars());
         // Only the latest run ever needs to grow: whatever an earlier one could take, it can.

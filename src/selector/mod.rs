@@ -12,7 +12,7 @@ mod tests;
 
 use std::{fmt, sync::Arc};
 
-use self::parser::Expr;
+pub use self::parser::Expr;
 use crate::{
     error::{Reason, Result},
     message::Message,
@@ -52,6 +52,11 @@ impl Selector {
     /// The selector as it was written.
     pub fn text(&self) -> &str {
         &self.0.0
+    }
+
+    /// For a provider whose broker speaks another dialect.
+    pub fn expression(&self) -> &Expr {
+        &self.0.1
     }
 
     /// `text` as a string literal of the selector language.

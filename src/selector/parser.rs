@@ -6,6 +6,7 @@ use super::{Fault, lexer::Token, like::Pattern};
 /// and prefix operators nest.
 const MAX_DEPTH: usize = 64;
 
+/// A parsed selector, or a part of one.
 pub enum Expr {
     Truth(bool),
     Text(String),

@@ -91,6 +91,11 @@ pub trait Session: Send + Sync + 'static {
         Ok(())
     }
 
+    /// `None` if the broker cannot purge by itself. A reader then takes the messages.
+    async fn purge(&self, _backlog: &Backlog) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// Frees the connection, also a lost one.
     async fn close(&self);
 }

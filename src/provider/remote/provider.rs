@@ -18,7 +18,7 @@ use crate::{
     error::{Confirmation, Result},
     message::{Destination, Message},
     provider::{
-        Backlog, Capabilities, Credit, Depth, Page, Provider, Subscription, SubscriptionSpec,
+        Backlog, Capabilities, Credit, Depth, Page, Provider, Subscription, SubscriptionSpec, sift,
     },
 };
 
@@ -123,6 +123,14 @@ impl Provider for Remote {
     async fn check_reach(&self, backlog: &Backlog) -> Result<()> {
         let live = self.link.live().await?;
         live.call(live.session.check_reach(backlog)).await
+    }
+
+    async fn purge(&self, backlog: &Backlog) -> Result<u64> {
+        let live = self.link.live().await?;
+        match live.call(live.session.purge(backlog)).await? {
+            Some(count) => Ok(count),
+            None => sift::take_all(self, backlog, |_| async { Ok(()) }).await,
+        }
     }
 
     async fn close(&self) {

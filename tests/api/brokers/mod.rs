@@ -4,6 +4,8 @@ mod bodies;
 #[cfg(feature = "redis")]
 mod bodies_shared;
 mod bodies_stores;
+#[cfg(feature = "amqp")]
+mod amqp;
 mod broker;
 mod every;
 #[cfg(feature = "kafka")]
