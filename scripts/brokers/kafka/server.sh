@@ -35,3 +35,8 @@ launch() {
     spawn_java kafka.Kafka server.properties
     await_log "Kafka Server started"
 }
+
+admin() {
+    [[ $* == enable-scram ]] || fail "the only command for kafka is enable-scram"
+    java -XX:TieredStopAtLevel=1 -cp "$home/lib/*" "$here/kafka/EnableScram.java" "127.0.0.1:$port" "$user" "$password"
+}

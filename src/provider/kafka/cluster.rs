@@ -198,9 +198,10 @@ pub fn closed() -> Error {
 /// The reason for an answer that asking again would not change.
 pub fn refusal(code: Code) -> Option<Reason> {
     Some(match code {
-        Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownTopicId => {
-            Reason::NotFound
-        }
+        Code::UnknownTopic
+        | Code::UnknownPartition
+        | Code::UnknownTopicOrPartition
+        | Code::UnknownTopicId => Reason::NotFound,
         Code::TopicAuthorizationFailed
         | Code::GroupAuthorizationFailed
         | Code::ClusterAuthorizationFailed

@@ -121,7 +121,8 @@ impl Config {
             .set("isolation.level", "read_committed")
             .set("enable.partition.eof", "true")
             .set("queued.max.messages.kbytes", "2048")
-            .set("queued.min.messages", "10000")
+            // The limit in bytes counts no headers.
+            .set("queued.min.messages", "2000")
             .set("fetch.max.bytes", "1048576")
             .set("fetch.queue.backoff.ms", "5")
             .set("fetch.error.backoff.ms", "100")

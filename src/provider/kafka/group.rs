@@ -22,6 +22,8 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// The id of a topic that librdkafka has not looked up yet.
+const NO_ID: &str = "AAAAAAAAAAAAAAAAAAAAAA";
 
 pub type GroupConsumer = BaseConsumer<Context>;
 
@@ -149,6 +151,10 @@ impl Context {
 impl ClientContext for Context {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
         Quiet.log(level, facility, text);
+        // librdkafka would go on at the old topic's offsets, and tells of this in no other way.
+        if text.split_once(" changed id from ").is_some_and(|(_, id)| !id.starts_with(NO_ID)) {
+            self.member.end(topics::deleted(&self.member.topic));
+        }
     }
 
     fn error(&self, error: KafkaError, text: &str) {

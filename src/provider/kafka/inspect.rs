@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeSet,
+    panic::resume_unwind,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -25,6 +27,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(100);
+/// Each visit mostly waits for its connections.
+const VISITS_AT_ONCE: usize = 8;
 
 type Visitor = Owned<BaseConsumer<Quiet>>;
 
@@ -37,8 +41,27 @@ fn visit(cluster: &Cluster, group: &str) -> Result<Visitor> {
 
 /// How many offsets of these partitions the group has not settled.
 fn lag(cluster: &Cluster, group: &str, topic: &str, of: &[Partition]) -> Result<u64> {
-    let progress = topics::progress(cluster, &*visit(cluster, group)?, topic, of)?;
-    Ok(progress.iter().map(|Progress { settled, end, .. }| settled.open_below(*end)).sum())
+    Ok(open(&topics::progress(cluster, &*visit(cluster, group)?, topic, of)?))
+}
+
+fn open(progress: &[Progress]) -> u64 {
+    progress.iter().map(|Progress { settled, end, .. }| settled.open_below(*end)).sum()
+}
+
+/// A visitor of the backlog's group, its topic and its progress; `None` if there is no such backlog.
+fn survey(cluster: &Cluster, of: &Backlog) -> Result<Option<(Visitor, String, Vec<Progress>)>> {
+    let topic = topic_of(&of.destination)?;
+    let group = cluster.config.group(&of.destination, &topic, of.durable.as_deref());
+    let partitions = topics::partitions(cluster, &topic, Use::Reading)?;
+    let Some((group, partitions)) = group.zip(partitions) else { return Ok(None) };
+    let visitor = visit(cluster, &group)?;
+    let progress = topics::progress(cluster, &*visitor, &topic, &partitions)?;
+    let exists = !of.destination.is_topic() || progress.iter().any(|partition| partition.known);
+    Ok(exists.then_some((visitor, topic, progress)))
+}
+
+pub fn backlog_depth(cluster: &Cluster, backlog: &Backlog) -> Result<Option<u64>> {
+    Ok(survey(cluster, backlog)?.map(|(_, _, progress)| open(&progress)))
 }
 
 /// Fails if messages wait in partitions other than this process's `own`.
@@ -114,7 +137,27 @@ pub fn destinations(cluster: &Cluster, after: &str, limit: usize) -> Result<Vec<
         }
     }
     let later = all.iter().filter(|destination| destination.as_str() > after);
-    later.filter_map(|each| measure(cluster, each, &groups).transpose()).take(limit).collect()
+    let (page, mut depths): (Vec<_>, _) = (later.take(limit).collect(), Vec::new());
+    for some in page.chunks(VISITS_AT_ONCE) {
+        let measured: Result<Vec<_>> = thread::scope(|scope| {
+            let visits = some.iter().map(|each| scope.spawn(|| measure(cluster, each, &groups)));
+            let visits = Vec::from_iter(visits).into_iter();
+            visits.map(|visit| visit.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        });
+        // One that was deleted meanwhile keeps its place, or a short page would end the list.
+        let gone = |each: &Destination| Depth {
+            destination: each.clone(),
+            messages: 0,
+            durable: Vec::new(),
+        };
+        depths.extend(
+            measured?
+                .into_iter()
+                .zip(some)
+                .map(|(depth, each)| depth.unwrap_or_else(|| gone(each))),
+        );
+    }
+    Ok(depths)
 }
 
 /// Goes through one partition after another. A token is `partition:offset`.
@@ -125,22 +168,15 @@ pub fn browse(cluster: &Cluster, backlog: &Backlog, token: &str, credit: Credit)
             parse(token).ok_or_else(|| Error::invalid("page_token", "it is not from this list"))?
         }
     };
-    let Backlog { destination, durable, .. } = backlog;
-    let topic = topic_of(destination)?;
-    let group = cluster.config.group(destination, &topic, durable.as_deref());
-    let Some((group, partitions)) = group.zip(topics::partitions(cluster, &topic, Use::Reading)?)
-    else {
+    let Some((visitor, topic, progress)) = survey(cluster, backlog)? else {
         return Ok(Page::default());
     };
-    let visitor = visit(cluster, &group)?;
-    let progress = topics::progress(cluster, &*visitor, &topic, &partitions)?;
+    topics::introduce(&*visitor, &topic)?;
     let mut browser = Browser { cluster, visitor, topic, credit, page: Page::default() };
-    if !destination.is_topic() || progress.iter().any(|partition| partition.known) {
-        for partition in progress.iter().filter(|each| each.partition >= from.0) {
-            browser.read(partition, if partition.partition == from.0 { from.1 } else { 0 })?;
-            if browser.page.next.is_some() {
-                break;
-            }
+    for partition in progress.iter().filter(|each| each.partition >= from.0) {
+        browser.read(partition, if partition.partition == from.0 { from.1 } else { 0 })?;
+        if browser.page.next.is_some() {
+            break;
         }
     }
     Ok(browser.page)

@@ -9,6 +9,7 @@ use std::{
 
 use rdkafka::{
     Message as _, Offset,
+    config::RDKafkaLogLevel,
     consumer::Consumer,
     error::{KafkaError, RDKafkaErrorCode as Code},
 };
@@ -45,7 +46,9 @@ struct Poller<'a> {
 
 pub fn run(member: &Arc<Member>, partitions: &[Partition], from_end: bool) {
     let _gone = member.gone.drop_guard_ref();
-    let config = member.cluster.config.consumer(member.group.as_deref().unwrap_or(NO_GROUP));
+    let mut config = member.cluster.config.consumer(member.group.as_deref().unwrap_or(NO_GROUP));
+    // The context learns from this log that a topic was replaced.
+    config.set("debug", "metadata").set_log_level(RDKafkaLogLevel::Debug);
     let consumer: GroupConsumer = match create(&config, Context::new(member.clone())) {
         Ok(consumer) => consumer,
         Err(cause) => return member.end(cause),
@@ -87,7 +90,9 @@ impl Poller<'_> {
         member.books.lock().started = true;
         member.announce();
         if member.group.is_some() {
-            while !self.wait(TICK, |books| books.wanted)? {}
+            while !self.wait(TICK, |books| books.wanted)? {
+                self.read(Duration::ZERO)?;
+            }
             let joining = self.consumer.subscribe(&[&member.topic]);
             joining.map_err(|cause| failure("join a group", cause))?;
         }
@@ -102,7 +107,7 @@ impl Poller<'_> {
                 self.seek()?;
             }
             // Also while paused, or it would miss rebalances and be put out of the group.
-            self.read(if paused { Duration::ZERO } else { TICK })?;
+            self.read(if paused { TICK / 20 } else { TICK })?;
             if member.group.is_none() && surveyed.elapsed() > SURVEY_EVERY {
                 self.survey()?;
                 surveyed = Instant::now();
@@ -127,6 +132,7 @@ impl Poller<'_> {
     }
 
     fn assign(&self, partitions: &[Partition], at: Offset) -> Result<()> {
+        topics::introduce(self.consumer, &self.member.topic)?;
         let starts = topics::offsets(&self.member.cluster, &self.member.topic, partitions, at)?;
         let all = partitions.iter().zip(starts).map(|(&partition, start)| Progress {
             partition,
@@ -243,8 +249,7 @@ impl Poller<'_> {
 fn is_passing(code: Code) -> bool {
     let stuck = matches!(
         code,
-        Code::UnknownPartition
-            | Code::BadMessage
+        Code::BadMessage
             | Code::BadCompression
             | Code::NotImplemented
             | Code::UnsupportedCompressionType

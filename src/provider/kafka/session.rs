@@ -203,6 +203,11 @@ impl Session for KafkaSession {
         self.cluster.run(move |cluster| inspect::depth(cluster, &destination)).await
     }
 
+    async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
+        let backlog = backlog.clone();
+        self.cluster.run(move |cluster| inspect::backlog_depth(cluster, &backlog)).await
+    }
+
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page> {
         let (backlog, token) = (backlog.clone(), token.to_owned());
         self.cluster.run(move |cluster| inspect::browse(cluster, &backlog, &token, credit)).await

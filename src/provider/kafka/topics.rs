@@ -99,6 +99,11 @@ pub fn partitions(cluster: &Cluster, topic: &str, by: Use) -> Result<Option<Vec<
     })
 }
 
+/// Blocks. A consumer that is assigned a topic it has not heard of can take a second to start.
+pub fn introduce(consumer: &BaseConsumer<impl ConsumerContext>, topic: &str) -> Result<()> {
+    look_up(consumer.client(), topic).map(drop)
+}
+
 fn look_up(client: &Client<impl ClientContext>, topic: &str) -> Result<Option<Vec<Partition>>> {
     let action = || format!("look up the topic {}", quote(topic));
     let metadata = client.fetch_metadata(Some(topic), CALL_LIMIT);
