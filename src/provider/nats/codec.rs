@@ -13,6 +13,8 @@ use crate::{
 };
 
 const VERSION: &str = "NATS/1.0";
+const BLOCK_FRAMING: usize = VERSION.len() + "\r\n\r\n".len();
+const LINE_FRAMING: usize = ": \r\n".len();
 /// The server acts on headers that start with this.
 const CONTROL: &str = "Nats-";
 const NATIVE_ID: &str = "Nats-Msg-Id";
@@ -38,18 +40,18 @@ pub struct Position<'a> {
 }
 
 pub fn header_bytes(message: &Message) -> usize {
-    VERSION.len() + "\r\n\r\n".len() + ALPHABET.size(message, ": \r\n".len())
+    BLOCK_FRAMING + ALPHABET.size(message, LINE_FRAMING)
 }
 
 /// Headers and payloads, or a refusal of them all. None has a `Nats-Msg-Id`: ids may repeat, and
 /// the server would confirm the second message and drop it.
 pub fn encode(messages: Vec<Message>, max_payload: usize) -> Result<Vec<(HeaderMap, Bytes)>> {
     let encode = |message: Message| {
-        let (mut headers, mut size) = (HeaderMap::new(), header_bytes(&Message::default()));
+        let (mut headers, mut size) = (HeaderMap::new(), BLOCK_FRAMING);
         ALPHABET.encode(&message, |name, value| {
             let value =
                 if name == REPLY_TO { native_address(&message, value) } else { value.into() };
-            size += name.len() + value.len() + ": \r\n".len();
+            size += name.len() + value.len() + LINE_FRAMING;
             headers.insert(name, &*value);
         });
         let total = size + message.body.len();

@@ -34,7 +34,6 @@ const CAPPED_WAIT: Duration = Duration::from_millis(100);
 const HINT_WAIT: Duration = Duration::from_secs(15);
 /// How often a pull is repeated when others' pulls have a claim on what there is.
 const CONTESTS: usize = 3;
-const TOO_LARGE: &str = "Message Size Exceeds MaxBytes";
 
 pub struct Puller {
     holdings: Arc<Holdings>,
@@ -143,6 +142,7 @@ impl Puller {
             .publish_with_reply(self.subject.clone(), reply.clone(), request)
             .await
             .map_err(gone)?;
+        let mut ending = End::Filled;
         // The server says nothing when the bytes are used up exactly.
         while left > 0 && room > 0 {
             let answer = self.answers.next().await.ok_or_else(|| gone(()))?;
@@ -150,10 +150,12 @@ impl Puller {
                 (left, room) = (left - 1, room.saturating_sub(answer.length));
                 self.handle_delivery(answer, since, haul)?;
             } else if answer.subject == reply {
-                return end(consumer, &answer);
+                // In a cluster this can overtake deliveries, which wait for their replicas.
+                ending = end(consumer, &answer)?;
+                left = unfilled(&answer).map_or(0, |unfilled| left.saturating_sub(unfilled));
             }
         }
-        Ok(End::Filled)
+        Ok(ending)
     }
 
     fn handle_delivery(
@@ -200,9 +202,15 @@ fn end(consumer: &Consumer, status: &async_nats::Message) -> Result<End> {
         Some(StatusCode::TIMEOUT) if said == "Requests Pending" => Ok(End::Contested),
         Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => Ok(End::Dry),
         Some(StatusCode::NO_RESPONDERS) => Err(consumer.not_there()),
-        _ if said == TOO_LARGE => Ok(End::TooLarge),
+        _ if said == "Message Size Exceeds MaxBytes" => Ok(End::TooLarge),
+        _ if said == "Batch Completed" => Ok(End::Filled),
         _ => Err(unavailable(format_args!("pull from the consumer {}", consumer.name), said)),
     }
+}
+
+/// How many of its messages an ended pull will never get, if the server tells.
+fn unfilled(status: &async_nats::Message) -> Option<usize> {
+    status.headers.as_ref()?.get("Nats-Pending-Messages")?.as_str().parse().ok()
 }
 
 fn pull_subject(consumer: &Consumer) -> Subject {

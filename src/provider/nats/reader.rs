@@ -46,10 +46,11 @@ pub struct ConsumerReader {
 impl ConsumerReader {
     pub async fn start(
         holdings: Arc<Holdings>,
+        presence: Presence,
         rescued: Vec<Received>,
         suspects: Arc<Suspects>,
     ) -> Result<Self> {
-        let (presence, kept) = (Presence::announce(&holdings).await?, holdings.clone());
+        let kept = holdings.clone();
         let keeper = holdings.wire.spawn(async move {
             tokio::select! {
                 failure = kept.keep() => failure,

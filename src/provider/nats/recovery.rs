@@ -32,7 +32,7 @@ pub type Suspects = Mutex<HashSet<String>>;
 pub struct Presence(Subscriber);
 
 impl Presence {
-    pub async fn announce(holdings: &Holdings) -> Result<Self> {
+    async fn announce(holdings: &Holdings) -> Result<Self> {
         let subscribed = holdings.wire.client.subscribe(roll_call(&holdings.consumer)).await;
         subscribed.map(Self).map_err(gone)
     }
@@ -47,20 +47,34 @@ impl Presence {
     }
 }
 
-/// Has unsettled messages delivered at once and in order, instead of a lease later and behind newer
-/// ones. It acts only when the server itself says that no other reader is connected, since then
-/// nobody can settle them. Call it before [`Presence::announce`].
-pub async fn reclaim(holdings: &Holdings) -> Result<()> {
-    let Holdings { wire, consumer, .. } = holdings;
+/// Announces a new reader. If it is the only one, nobody can settle what is unsettled, so it has
+/// that delivered at once and in order, instead of a lease later and behind newer messages. `turn`
+/// keeps two readers that attach together from both finding themselves alone.
+pub async fn join(holdings: &Holdings, turn: &tokio::sync::Mutex<()>) -> Result<Presence> {
+    let Holdings { consumer, .. } = holdings;
     // Native programs do not answer the roll call.
-    if !consumer.is_ours() || consumer.num_waiting > 0 {
-        return Ok(());
+    let only_ours = consumer.is_ours() && consumer.num_waiting == 0;
+    if consumer.num_ack_pending == 0 || !only_ours || !is_alone(holdings).await {
+        return Presence::announce(holdings).await;
     }
+    let turn = turn.lock().await;
+    let (alone, presence) = (is_alone(holdings).await, Presence::announce(holdings).await?);
+    drop(turn);
+    if alone {
+        reclaim(holdings).await?;
+    }
+    Ok(presence)
+}
+
+/// Only the server's own word that nobody listens counts. Silence does not.
+async fn is_alone(Holdings { wire, consumer, .. }: &Holdings) -> bool {
     let answer = timeout(ROLL_CALL_LIMIT, wire.request(roll_call(consumer), Bytes::new())).await;
-    if !matches!(answer, Ok(Ok(None))) {
-        return Ok(());
-    }
-    // The server ignores the sequences that are not unsettled.
+    matches!(answer, Ok(Ok(None)))
+}
+
+async fn reclaim(holdings: &Holdings) -> Result<()> {
+    let consumer = &holdings.consumer;
+    // Setting each aside first sorts the line. The server ignores sequences that are settled.
     let (rescued, set_aside): (HashSet<Tag>, _) =
         (holdings.tags().into_iter().collect(), set_aside(consumer));
     let mut words = Vec::new();

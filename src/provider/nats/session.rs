@@ -1,6 +1,6 @@
 //! What a connection offers.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use async_trait::async_trait;
 use tokio::sync::Mutex;
@@ -30,13 +30,23 @@ pub struct Connection {
     wire: Arc<Wire>,
     defaults: Defaults,
     suspects: Arc<Suspects>,
-    /// Two readers that attach together must not both find themselves alone.
     recovering: Mutex<()>,
+    /// The streams and consumers whose limits have been logged.
+    warned: parking_lot::Mutex<HashSet<String>>,
 }
 
 impl Connection {
     pub fn new(wire: Arc<Wire>, defaults: Defaults, suspects: Arc<Suspects>) -> Self {
-        Self { wire, defaults, suspects, recovering: Mutex::new(()) }
+        Self { wire, defaults, suspects, recovering: Mutex::default(), warned: Default::default() }
+    }
+
+    async fn stream(&self, of: &Destination) -> Result<Stream> {
+        let stream = Stream::ensure(&self.wire, of, self.defaults).await?;
+        if stream.discards() && self.warned.lock().insert(stream.name.clone()) {
+            let stream = &stream.name;
+            tracing::warn!(stream, "the stream's limits can remove unacknowledged messages");
+        }
+        Ok(stream)
     }
 }
 
@@ -51,7 +61,7 @@ impl Session for Connection {
         if subject::is_passing(destination) {
             return Ok(Box::new(ReplySender { wire, subject }));
         }
-        let stream = Stream::ensure(&wire, destination, self.defaults).await?;
+        let stream = self.stream(destination).await?;
         if stream.no_ack {
             let name = quote(&stream.name);
             let message = format!("the stream {name} confirms nothing; unset its no_ack");
@@ -74,21 +84,23 @@ impl Session for Connection {
             }
             return Ok(Box::new(ReplyReader::new(wire, subject.into()).await?));
         }
-        let stream = Stream::ensure(wire, &spec.destination, self.defaults).await?;
+        let stream = self.stream(&spec.destination).await?;
         let consumer = Consumer::ensure(wire, &stream, spec, self.defaults.lease).await?;
         consumer.check()?;
+        let limit = consumer.config.max_ack_pending;
+        if limit > 0 && self.warned.lock().insert(consumer.path()) {
+            let consumer = consumer.path();
+            tracing::warn!(consumer, limit, "max_ack_pending limits how many messages can be held");
+        }
         let suspect = self.suspects.lock().remove(&consumer.path());
         let holdings = Holdings::new(wire.clone(), consumer);
-        let (mut rescued, mut turn) = (Vec::new(), None);
-        if holdings.consumer.num_ack_pending > 0 {
-            if suspect {
-                rescued = recovery::rescue(&holdings, &stream, &subject).await?;
-            }
-            turn = Some(self.recovering.lock().await);
-            recovery::reclaim(&holdings).await?;
-        }
-        let reader = ConsumerReader::start(holdings, rescued, self.suspects.clone()).await?;
-        drop(turn);
+        let rescued = match suspect {
+            true => recovery::rescue(&holdings, &stream, &subject).await?,
+            false => Vec::new(),
+        };
+        let presence = recovery::join(&holdings, &self.recovering).await?;
+        let reader =
+            ConsumerReader::start(holdings, presence, rescued, self.suspects.clone()).await?;
         Ok(Box::new(reader))
     }
 

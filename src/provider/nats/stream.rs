@@ -46,6 +46,13 @@ pub struct Stream {
     #[serde(default)]
     pub no_ack: bool,
     subject_transform: Option<Transform>,
+    discard: String,
+    #[serde(default)]
+    discard_new_per_subject: bool,
+    max_age: i64,
+    max_msgs: i64,
+    max_bytes: i64,
+    max_msgs_per_subject: i64,
 }
 
 #[derive(Deserialize)]
@@ -109,6 +116,13 @@ impl Stream {
             }
             created => Ok(created?.config),
         }
+    }
+
+    /// Whether it removes old messages to keep a limit.
+    pub fn discards(&self) -> bool {
+        self.max_age > 0
+            || (self.discard == "old" && self.max_msgs.max(self.max_bytes) > 0)
+            || (self.max_msgs_per_subject > 0 && !self.discard_new_per_subject)
     }
 
     /// Whether it stores this subject's messages under another.
