@@ -1,9 +1,14 @@
-//! The NATS provider against a real server.
+//! The NATS provider against a real server, with the native client on the other end.
 
-use triggerd::provider::nats::open;
+mod access;
+mod cluster;
+mod existing;
+mod failures;
+mod native;
+mod rig;
 
 mod conformance {
-    use super::{super::broker::Relayed, open};
+    use super::{super::broker::Relayed, rig::open};
 
     triggerd::conformance_tests!(
         #[ignore = "needs scripts/broker"]
