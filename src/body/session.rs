@@ -47,11 +47,12 @@ impl Session {
     /// Tells `opened` where the next byte goes, once it is ready for commands.
     pub async fn run(
         bodies: Arc<Bodies>,
+        identity: String,
         spec: UploadSpec,
         opened: oneshot::Sender<u64>,
         commands: Commands,
     ) -> Result<SendStreamResponse> {
-        let (mut session, start) = Self::open(bodies, spec).await?;
+        let (mut session, start) = Self::open(bodies, &identity, spec).await?;
         let outcome = async { session.serve(start?, opened, commands).await }.await;
         // A finished upload stays finished: at worst, a repeated Finish has to ask the broker.
         if let Err(error) = session.close(outcome.as_ref().err()).await
@@ -62,7 +63,11 @@ impl Session {
         outcome
     }
 
-    async fn open(bodies: Arc<Bodies>, mut spec: UploadSpec) -> Result<(Self, Result<Start>)> {
+    async fn open(
+        bodies: Arc<Bodies>,
+        identity: &str,
+        mut spec: UploadSpec,
+    ) -> Result<(Self, Result<Start>)> {
         let (fence, mut claim) = (bodies.stopping.child_token(), None);
         if let Some(name) = &spec.name {
             let taken = bodies.claims.take_over(name.key, &fence).await;
@@ -70,7 +75,8 @@ impl Session {
         }
         let mut attempts = 1..TAKEOVERS;
         loop {
-            let mut session = Self::load(bodies.clone(), spec, fence.clone(), claim).await?;
+            let mut session =
+                Self::load(bodies.clone(), identity, spec, fence.clone(), claim).await?;
             let start = session.recover().await;
             let raced = start.as_ref().is_err_and(|error| error.reason() == Reason::Superseded);
             if !raced || attempts.next().is_none() {
@@ -82,11 +88,12 @@ impl Session {
 
     async fn load(
         bodies: Arc<Bodies>,
+        identity: &str,
         spec: UploadSpec,
         fence: CancellationToken,
         claim: Option<Claim>,
     ) -> Result<Self> {
-        let (store, identity) = (bodies.store.view(), bodies.ask_identity().await?);
+        let (store, identity) = (bodies.store.view(), identity.to_owned());
         let earlier = match &claim {
             Some(claim) => store.load_intact::<UploadRecord>(claim.key).await?,
             None => None,
@@ -322,7 +329,9 @@ fn fenced(bodies: &Bodies) -> Error {
 }
 
 pub(super) fn superseded() -> Error {
-    Reason::Superseded.because("a newer call opened this upload_id and continues the upload")
+    Reason::Superseded.because(
+        "a newer call opened this upload_id and continues the upload, or the upload lapsed",
+    )
 }
 
 pub(super) fn other_content() -> Error {

@@ -95,6 +95,8 @@ impl Bodies {
         if self.stopping.is_cancelled() {
             return Err(Error::shutting_down());
         }
+        // First, since it makes a store that is new.
+        let identity = self.ask_identity().await?;
         // Checked before fencing too, so that a mistaken call does not end the rightful one.
         if let Some(name) = &spec.name
             && let Some(record) = self.store.load_intact::<UploadRecord>(name.key).await?
@@ -104,7 +106,7 @@ impl Bodies {
         }
         let (commands, inbox) = mpsc::unbounded_channel();
         let (opened, start) = oneshot::channel();
-        let task = self.sessions.spawn(Session::run(self.clone(), spec, opened, inbox));
+        let task = self.sessions.spawn(Session::run(self.clone(), identity, spec, opened, inbox));
         let outcome = task.map(|ended| ended.unwrap_or_else(|_| Err(Error::shutting_down())));
         let outcome = outcome.boxed().shared();
         let Ok(start) = start.await else {
@@ -129,6 +131,7 @@ impl Bodies {
         };
         let load =
             async || self.store.load_intact::<UploadRecord>(name.key).await?.ok_or_else(unknown);
+        self.ask_identity().await?;
         let mut record = load().await?;
         let extent = loop {
             if let Some(whole) = record.whole {

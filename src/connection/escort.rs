@@ -30,6 +30,8 @@ pub(super) struct Escort {
 
 /// For each message, the manifest with the reference that it was given.
 pub(super) type Copies = Vec<Option<Manifest>>;
+/// A delivered manifest, with the task that checks its reference.
+pub(super) type Held = (Manifest, Option<JoinHandle<()>>);
 
 impl Escort {
     /// Whether a message must be [prepared](Self::prepare).
@@ -125,15 +127,49 @@ impl Escort {
         }))
     }
 
-    /// Ends a copy's reference in the background, and waits out a store that is away.
-    pub fn release(&self, copy: Manifest, after: Option<JoinHandle<()>>) {
+    /// Releases, in the background, the copies that were acknowledged in a queue.
+    pub fn release_consumed(self: Arc<Self>, queue: Destination, held: Vec<Held>) {
+        self.tasks.clone().spawn(async move {
+            let asking = backoff::persist(|| self.has_other_readers(&queue), |_| ());
+            let retention = match self.stop.run_until_cancelled(asking).await {
+                Some(Ok(false)) => None,
+                Some(Ok(true)) if self.retention.is_some() => self.retention,
+                _ => {
+                    let text = "a body stays stored, since the topic of this name may need it";
+                    return tracing::warn!(%queue, "{text}; body_retention would limit that");
+                }
+            };
+            for (copy, restoring) in held {
+                if let Some(restoring) = restoring {
+                    let _ = restoring.await;
+                }
+                self.release(copy, retention);
+            }
+        });
+    }
+
+    /// Where a queue is also the topic of its name, durable subscriptions get the same messages.
+    async fn has_other_readers(&self, queue: &Destination) -> Result<bool> {
+        if self.broker.capabilities().namespaces {
+            return Ok(false);
+        }
+        let depth = self.broker.depth(&Destination::topic(queue.name())).await?;
+        Ok(depth.is_some_and(|topic| topic.messages > 0))
+    }
+
+    /// Ends a copy's reference in the background, or trades it for a `retention`. It waits out a
+    /// store that is away.
+    fn release(&self, copy: Manifest, retention: Option<Duration>) {
         let Some(bodies) = self.bodies.clone() else { return };
         let stop = self.stop.clone();
         self.tasks.spawn(async move {
-            if let Some(restoring) = after {
-                let _ = restoring.await;
-            }
-            let releasing = backoff::persist(|| bodies.release(&copy), |_| ());
+            let attempt = || async {
+                if retention.is_some() {
+                    bodies.refer(&copy, retention).await?;
+                }
+                bodies.release(&copy).await
+            };
+            let releasing = backoff::persist(attempt, |_| ());
             if !matches!(stop.run_until_cancelled(releasing).await, Some(Ok(()))) {
                 tracing::warn!("cannot release a body that is no longer needed; it stays stored");
             }

@@ -8,9 +8,12 @@ use std::{collections::HashMap, sync::Arc};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::task::JoinHandle;
 
-use super::{Connection, escort::Escort, turns::Turns};
+use super::{
+    Connection,
+    escort::{Escort, Held},
+    turns::Turns,
+};
 use crate::{
     error::{Confirmation, Result},
     message::{Destination, Manifest, Message},
@@ -82,7 +85,7 @@ impl Provider for Escorted {
         Ok(Arc::new(Attachment {
             inner: self.escort.broker.subscribe(spec).await?,
             escort: self.escort.clone(),
-            consumes: !spec.destination.is_topic(),
+            source: spec.destination.clone(),
             held: Mutex::default(),
             turns: Turns::new(),
         }))
@@ -126,14 +129,11 @@ impl Provider for Escorted {
     }
 }
 
-/// A delivered manifest, with the task that checks its reference.
-type Held = (Manifest, Option<JoinHandle<()>>);
-
 struct Attachment {
     inner: Arc<dyn Subscription>,
     escort: Arc<Escort>,
-    /// An acknowledgement ends the copy. On a topic, others may still get it.
-    consumes: bool,
+    source: Destination,
+    /// Empty on a topic, where others may still get what is acknowledged here.
     held: Mutex<HashMap<Tag, Held>>,
     turns: Arc<Turns<()>>,
 }
@@ -151,10 +151,10 @@ impl Attachment {
         if held.is_empty() {
             return acknowledgement;
         }
-        let escort = self.escort.clone();
+        let (escort, queue) = (self.escort.clone(), self.source.clone());
         self.escort.detach(async move {
             acknowledgement.await?;
-            held.into_iter().for_each(|(copy, restoring)| escort.release(copy, restoring));
+            escort.release_consumed(queue, held);
             Ok(())
         })
     }
@@ -170,7 +170,9 @@ impl Subscription for Attachment {
     async fn fetch(&self, credit: Credit) -> Result<Vec<Received>> {
         self.turns.passed(&()).await;
         let fetched = self.inner.fetch(credit).await?;
-        for Received { tag, message, .. } in fetched.iter().filter(|_| self.consumes) {
+        for Received { tag, message, .. } in
+            fetched.iter().filter(|_| self.escort.bodies.is_some() && !self.source.is_topic())
+        {
             if let Some(copy) = Manifest::of(message).filter(|copy| !copy.reference.is_empty()) {
                 let restoring = self.escort.restore(copy.clone());
                 self.held.lock().insert(*tag, (copy, restoring));

@@ -90,3 +90,24 @@ impl<O: Objects> Objects for Patient<O> {
         self.repeat(|| self.objects.clear(folder)).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use super::{super::Memory, *};
+
+    #[tokio::test]
+    async fn a_call_outlasts_a_short_outage() {
+        let store = Patient::new(Memory::default());
+        *store.objects.calls_left.lock() = Some(0);
+        let outage = async {
+            while store.objects.calls.load(SeqCst) < 1 {
+                tokio::task::yield_now().await;
+            }
+            *store.objects.calls_left.lock() = None;
+        };
+        tokio::join!(store.put("name", Bytes::new()), outage).0.unwrap();
+        assert_eq!((store.objects.calls.load(SeqCst), store.objects.names("").len()), (2, 1));
+    }
+}

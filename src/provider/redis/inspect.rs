@@ -31,7 +31,9 @@ pub async fn depth(shared: &Shared, destination: &Destination) -> Result<Option<
         shared.reading.ask(stream.call("topic_depth")).await?;
     Ok(groups.map(|(names, depths)| {
         let names = names.iter().map(|name| String::from_utf8_lossy(name).into_owned());
-        Depth { destination, messages: depths.iter().sum(), durable: names.zip(depths).collect() }
+        let durable: Vec<_> =
+            names.zip(depths).filter(|(name, _)| *name != shared.queue_group).collect();
+        Depth { destination, messages: durable.iter().map(|(_, depth)| depth).sum(), durable }
     }))
 }
 

@@ -182,6 +182,15 @@ impl Session for RedisSession {
         inspect::depth(&self.shared, destination).await
     }
 
+    /// A subscription that is named like the queue's group is that group.
+    async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
+        let destination = match backlog.durable.as_ref() == Some(&self.shared.queue_group) {
+            true => Destination::queue(backlog.destination.name()),
+            false => backlog.destination.clone(),
+        };
+        Ok(self.depth(&destination).await?.and_then(|depth| depth.of(backlog)))
+    }
+
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page> {
         inspect::browse(&self.shared, backlog, token, credit).await
     }

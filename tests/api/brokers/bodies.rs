@@ -34,7 +34,7 @@ macro_rules! with_s3 {
     )*};
 }
 
-with_s3!("kafka" kafka "rabbitmq" rabbitmq "redis" redis);
+with_s3!("amqp" artemis "kafka" kafka "rabbitmq" rabbitmq "redis" redis);
 
 #[cfg(feature = "nats")]
 #[tokio::test]

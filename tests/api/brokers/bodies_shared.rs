@@ -1,4 +1,4 @@
-//! Servers that share a broker and a directory of bodies. Any broker would do.
+//! Servers that share a broker and a directory of bodies. Redis stands for any broker.
 
 use std::{fs, net::TcpListener, time::Duration};
 
@@ -153,6 +153,40 @@ async fn a_topic_takes_a_stored_body_only_with_a_retention() {
         server.close_stream(&download.start, false).await.unwrap();
         tokio::time::sleep(Duration::from_millis(1500)).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn a_queue_leaves_the_body_to_a_subscription_of_the_same_stream() {
+    let (rig, data) = (Rig::new().await, noise(MIB));
+    let topic = consumer("late", &format!("topic://{}", rig.queue));
+    rig.one
+        .create_consumer(Consumer { durable_subscription: "late".into(), ..topic })
+        .await
+        .unwrap();
+    rig.one.await_status("late", |status| status.connected).await;
+    // With a retention, and without.
+    for server in [&rig.one, &rig.other] {
+        server.create_consumer(consumer("c", &rig.queue)).await.unwrap();
+        server.send(&rig.queue, [carrying(&data)]).await;
+        server.close_stream(&next(server, "c").await.start, true).await.unwrap();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        let mut download = next(&rig.one, "late").await;
+        download.expect(&data).await;
+        rig.one.close_stream(&download.start, false).await.unwrap();
+        let request = DeleteConsumerRequest { name: "c".into(), ..Default::default() };
+        server.consumers().delete_consumer(request).await.unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn a_queues_backlog_does_not_keep_an_acknowledged_body() {
+    let rig = Rig::new().await;
+    rig.other.create_consumer(consumer("c", &rig.queue)).await.unwrap();
+    rig.one.send(&rig.queue, [carrying(&noise(MIB)), message("waiting")]).await;
+    rig.other.close_stream(&next(&rig.other, "c").await.start, true).await.unwrap();
+    await_nothing_stored(&rig.store).await;
 }
 
 #[tokio::test]
