@@ -99,7 +99,7 @@ pub fn encode(message: &Message) -> Result<BasicProperties> {
             }
             _ => {
                 let at = |error: Error| error.at(format!("properties[{}]", quote(name)));
-                headers.insert(header_name(name).map_err(at)?, header_value(value));
+                headers.insert(header_name(name).map_err(at)?, header_value(value).map_err(at)?);
             }
         }
     }
@@ -230,8 +230,8 @@ fn property_name(header: &str) -> String {
     }
 }
 
-fn header_value(value: &Value) -> AMQPValue {
-    match *value {
+fn header_value(value: &Value) -> Result<AMQPValue> {
+    Ok(match *value {
         Value::StringValue(ref value) => text(value),
         Value::BytesValue(ref bytes) => AMQPValue::ByteArray(bytes.to_vec().into()),
         Value::BoolValue(value) => AMQPValue::Boolean(value),
@@ -239,9 +239,13 @@ fn header_value(value: &Value) -> AMQPValue {
         Value::ShortValue(value) => AMQPValue::ShortInt(value as i16),
         Value::IntValue(value) => AMQPValue::LongInt(value),
         Value::LongValue(value) => AMQPValue::LongLongInt(value),
-        Value::FloatValue(value) => AMQPValue::Float(value),
-        Value::DoubleValue(value) => AMQPValue::Double(value),
-    }
+        Value::FloatValue(value) if value.is_finite() => AMQPValue::Float(value),
+        Value::DoubleValue(value) if value.is_finite() => AMQPValue::Double(value),
+        // The broker would end the connection.
+        Value::FloatValue(_) | Value::DoubleValue(_) => {
+            return Err(Reason::Unsupported.because("RabbitMQ carries only finite numbers"));
+        }
+    })
 }
 
 /// An unsigned number takes the next wider type, and what has no counterpart becomes JSON.

@@ -89,6 +89,9 @@ impl Intake {
 
     /// Moves what the broker has now to the inbox, until that holds `credit`.
     pub async fn fill(&mut self, credit: Credit) -> Result<Stop> {
+        if self.inbox.covers(credit) {
+            return Ok(Stop::Enough);
+        }
         let consumer = self.tap.generation();
         let take = |delivery| {
             self.inbox.push(self.books.handle_delivery(delivery, consumer));

@@ -8,10 +8,14 @@ mod books;
 mod codec;
 mod inspect;
 mod intake;
+mod mend;
 mod reader;
 mod sender;
 mod session;
+mod socket;
 mod tap;
+#[cfg(test)]
+mod tests;
 mod topology;
 mod wire;
 

@@ -1,6 +1,6 @@
 //! A subscription: its queue, and a window that follows its credit.
 
-use std::{mem, time::Duration};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
@@ -86,16 +86,19 @@ impl QueueReader {
     /// Sees to it that more can arrive. A new window is just what the credit lacks, so that a slow
     /// taker gets nothing that it must give back; it grows while a quick one keeps filling it.
     async fn make_room(&mut self, credit: Credit) -> Result<()> {
-        if self.intake.is_flowing() {
-            return Ok(());
-        }
         let Intake { tap, inbox, .. } = &self.intake;
-        let spare = match mem::take(&mut self.busy) && credit.count > 1 {
+        let spare = match self.busy && credit.count > 1 {
             true => (2 * tap.window()).min(MAX_WINDOW_IN_CREDITS * credit.count),
             false => 0,
         };
         let lacking = credit.count.saturating_sub(inbox.count());
-        self.intake.open(lacking.max(spare).min(MAX_WINDOW_BYTES / inbox.heavy.max(1))).await
+        let window = lacking.max(spare).min(MAX_WINDOW_BYTES / inbox.heavy.max(1));
+        let outgrown = tap.has_been_full() && 2 * window >= 3 * tap.window();
+        if outgrown || !self.intake.is_flowing() {
+            self.busy = false;
+            self.intake.open(window).await?;
+        }
+        Ok(())
     }
 }
 

@@ -46,6 +46,7 @@ pub struct Tap {
     window: u16,
     /// The present consumer's unsettled messages.
     unsettled: usize,
+    has_been_full: bool,
     /// The queue had ready messages when it was last asked.
     backlogged: bool,
     /// Settlements sent since the queue last answered a command.
@@ -62,8 +63,21 @@ pub enum Stop {
 
 impl Tap {
     pub fn new(channel: Channel, queue: ShortString) -> Self {
-        let (generation, window, unsettled, backlogged, commands) = Default::default();
-        Self { channel, queue, consumer: None, generation, window, unsettled, backlogged, commands }
+        Self {
+            channel,
+            queue,
+            consumer: None,
+            generation: 0,
+            window: 0,
+            unsettled: 0,
+            has_been_full: false,
+            backlogged: false,
+            commands: 0,
+        }
+    }
+
+    pub fn has_been_full(&self) -> bool {
+        self.has_been_full
     }
 
     pub fn is_open(&self) -> bool {
@@ -86,7 +100,7 @@ impl Tap {
     /// Starts a consumer, where there is none.
     pub async fn open(&mut self, window: usize) -> Result<()> {
         self.window = window.clamp(1, u16::MAX.into()) as u16;
-        (self.generation, self.unsettled) = (self.generation + 1, 0);
+        (self.generation, self.unsettled, self.has_been_full) = (self.generation + 1, 0, false);
         let name = format!("triggerd-{:016x}", self.generation).into();
         let (options, arguments) = Default::default();
         let sized = self.round_trip();
@@ -101,6 +115,7 @@ impl Tap {
         match consumer.next().await {
             Some(delivery) => {
                 self.unsettled += 1;
+                self.has_been_full |= !self.has_room();
                 delivery.map_err(|cause| self.failure(cause))
             }
             None => Err(unavailable(self.action(), "it was deleted, or the channel was closed")),

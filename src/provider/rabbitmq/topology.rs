@@ -18,6 +18,9 @@ use crate::{
 
 /// Never reached. With no limit at all, a quorum queue puts what is given back at its tail.
 const DELIVERY_LIMIT: i32 = 2_000_000_000;
+/// The broker cuts the text of a refusal to 255 characters, and ends the connection if those take
+/// more than 255 bytes.
+const MAX_UNICODE_NAME_BYTES: usize = 80;
 /// One for each kind of exchange: `#` is everything on a topic exchange, and sends have no key.
 const BINDING_KEYS: [&str; 2] = ["#", ""];
 
@@ -33,7 +36,8 @@ pub enum Kind {
 }
 
 pub fn native_name(name: &str) -> ShortString {
-    names::fit(name, MAX_SHORT_STRING_LENGTH, |c| !c.is_control()).into()
+    let short = name.len() <= MAX_UNICODE_NAME_BYTES;
+    names::fit(name, MAX_SHORT_STRING_LENGTH, |c| !c.is_control() && (short || c.is_ascii())).into()
 }
 
 /// A durable name has no slash, so no two subscriptions share a queue.

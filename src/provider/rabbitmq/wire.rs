@@ -1,24 +1,18 @@
 //! One connection to the broker, and what its errors mean.
 
-use std::{
-    fmt::Display,
-    io,
-    net::{Shutdown, TcpStream},
-    os::fd::AsFd,
-    pin::pin,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt::Display, io, pin::pin, time::Duration};
 
 use futures_util::StreamExt;
 use lapin::{
     AsyncTcpStream, Channel, Connection, ConnectionProperties, ErrorKind, Event,
     protocol::{AMQPErrorKind, AMQPSoftError, constants::REPLY_SUCCESS},
-    tcp::{AMQPUriTcpExt, RustlsConnector},
     uri::{AMQPUri, AMQPUserInfo, SASLMechanism},
 };
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::socket::{self, Stream};
 use crate::{
     error::{Error, Reason, Result},
     provider::remote::{Credentials, Settings, unavailable},
@@ -32,41 +26,28 @@ const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 
 pub struct Wire {
     connection: Connection,
-    plug: Plug,
+    /// Ends the socket. The library writes nothing to a blocked connection, not even its goodbye,
+    /// and would keep the socket and a thread until the alarm ends.
+    plug: DropGuard,
 }
-
-/// Ends the socket, at the latest on drop. The library writes nothing to a blocked connection, not
-/// even its goodbye, and would keep the socket and a thread until the alarm ends.
-#[derive(Default)]
-struct Plug(Arc<OnceLock<TcpStream>>);
 
 impl Wire {
     /// `name` is what the broker's tools show.
     pub async fn connect(settings: &Settings, name: &str) -> Result<Self> {
         let secure = settings.url.scheme() == "rabbitmqs";
-        let tls = secure.then(|| settings.tls.client_config()).transpose()?;
-        let (tls, uri) = (tls.map(RustlsConnector::from), uri(settings, secure));
-        let action = format!("connect to {}:{}", uri.authority.host, uri.authority.port);
-        let failed = |cause: lapin::Error| unavailable(&action, cause);
-        let plug = Plug::default();
-        let socket = plug.0.clone();
-        let connection = Connection::connector(
-            uri,
-            lapin::runtime::default_runtime().map_err(failed)?,
-            async move |uri, runtime| {
-                let stream = uri.connect_async(&runtime).await?;
-                if let AsyncTcpStream::Plain(plain) = &stream {
-                    let _ = socket.set(plain.get_ref().as_fd().try_clone_to_owned()?.into());
-                }
-                let stream: io::Result<_> = match &tls {
-                    Some(tls) => stream.into_rustls(tls, &uri.authority.host).await,
-                    None => Ok(stream),
-                };
-                Ok(stream?)
-            },
-            ConnectionProperties::default().with_connection_name(name.into()),
-        );
-        Ok(Self { connection: connection.await.map_err(failed)?, plug })
+        let socket = settings.dial(if secure { TLS_PORT } else { PORT }, secure).await?;
+        let plug = CancellationToken::new().drop_guard();
+        let stream = Mutex::new(Some(Stream::new(socket, plug.token().clone())));
+        let hand_over = async move |_, _| {
+            let stream = stream.lock().take().map(AsyncTcpStream::Plain);
+            stream.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected).into())
+        };
+        let properties = ConnectionProperties::default().with_connection_name(name.into());
+        let connected =
+            Connection::connector(uri(settings), socket::runtime(), hand_over, properties);
+        let connection =
+            connected.await.map_err(|cause| unavailable("log in to RabbitMQ", cause))?;
+        Ok(Self { connection, plug })
     }
 
     pub async fn channel(&self) -> Result<Channel> {
@@ -115,30 +96,14 @@ impl Wire {
         if self.health().is_ok() {
             let _ = timeout(GOODBYE_LIMIT, self.connection.close(REPLY_SUCCESS, "".into())).await;
         }
-        self.plug.pull();
+        self.plug.token().cancel();
     }
 }
 
-impl Plug {
-    fn pull(&self) {
-        if let Some(socket) = self.0.get() {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
-    }
-}
-
-impl Drop for Plug {
-    fn drop(&mut self) {
-        self.pull();
-    }
-}
-
-/// Always a plain one, since TLS is added with the connection's own files.
-fn uri(settings: &Settings, secure: bool) -> AMQPUri {
-    let mut uri = AMQPUri::default();
-    uri.authority.host = settings.host();
-    uri.authority.port = settings.url.port().unwrap_or(if secure { TLS_PORT } else { PORT });
-    uri.vhost = Some(settings.path()).filter(|path| !path.is_empty()).unwrap_or("/".into());
+/// What the library needs once it has a socket.
+fn uri(settings: &Settings) -> AMQPUri {
+    let vhost = Some(settings.path()).filter(|path| !path.is_empty()).unwrap_or("/".into());
+    let mut uri = AMQPUri { vhost, ..AMQPUri::default() };
     // The broker gives up after two silent intervals. Shorter ones end connections that are well.
     uri.query.heartbeat = Some((settings.lease.as_secs() / 2).clamp(5, 60) as u16);
     match settings.credentials() {
