@@ -237,6 +237,15 @@ async fn an_unknown_count_goes_to_the_resolver_if_there_is_one_and_is_new_otherw
 }
 
 #[tokio::test]
+async fn messages_without_an_id_are_not_duplicates_of_each_other() {
+    let rig = Rig::new(detecting(""), &["", ""]).await;
+    for _ in 0..2 {
+        rig.run("", OutcomeKind::Success).await;
+    }
+    until(async || rig.depth("in").await == 0).await;
+}
+
+#[tokio::test]
 async fn the_delivery_limit_holds_where_the_broker_cannot_count() {
     let handler_timeout = Duration::from_millis(100).try_into().ok();
     let settings = Trigger { max_deliveries: 2, handler_timeout, ..Default::default() };

@@ -235,7 +235,9 @@ impl Guard {
         if detection.is_none() && join.is_none() {
             return None;
         }
-        let key = detection.and_then(|detection| detection.ttl).map(|_| match join {
+        // Native programs may give no id, and such messages are not copies of each other.
+        let ttl = detection.and_then(|detection| detection.ttl);
+        let key = ttl.filter(|_| !message_key(message).is_empty()).map(|_| match join {
             // The parts of one join may well share an id.
             Some(join) if join.needs_all => format!("{}\n{}", message_key(message), origin.source),
             _ => message_key(message).into_owned(),
