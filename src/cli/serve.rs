@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use tracing_subscriber::EnvFilter;
 
 use super::{
     failure::{Context, Result},
@@ -35,8 +35,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let filter =
-        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // RabbitMQ's client logs each expected refusal as an error, and again at each retry.
+    let levels = std::env::var(EnvFilter::DEFAULT_ENV).ok().filter(|levels| !levels.is_empty());
+    let filter = EnvFilter::new(format!("lapin=off,{}", levels.as_deref().unwrap_or("info")));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
     panics::make_fatal();
