@@ -133,11 +133,14 @@ async fn read_page(
         taken.extend(tags);
     }
     intake.give_back(taken, false).await?;
-    if page.next.is_none() && !ended {
+    let late = page.next.is_none() && !ended;
+    if late && page.messages.is_empty() {
         return Err(Reason::LimitExceeded.because(format!(
             "RabbitMQ is browsed from the head of the queue, and {BROWSE_LIMIT:?} reached only \
              {position} messages; consume or purge some"
         )));
+    } else if late {
+        page.next = Some(position.to_string());
     }
     Ok(page)
 }
