@@ -55,6 +55,12 @@ where
     retry.notify(|error, _| report(error)).await
 }
 
+/// `first` after growing `times` times, up to `most`.
+pub fn grown(first: Duration, multiplier: f64, times: u32, most: Duration) -> Duration {
+    let growth = multiplier.powf(times.into()).min(f64::MAX);
+    Duration::from_secs_f64((first.as_secs_f64() * growth).min(most.as_secs_f64()))
+}
+
 /// Sleeps until `deadline`, or for ever without one.
 pub async fn sleep_until_some(deadline: Option<Instant>) {
     match deadline {

@@ -8,7 +8,17 @@ use crate::{
 };
 
 pub async fn load<T: prost::Message + Default>(state: &dyn State, kind: Kind) -> Result<Vec<T>> {
-    state.definitions(kind).await?.into_iter().map(decode).collect()
+    load_prefixed(state, kind, "").await
+}
+
+/// Those whose names begin with `prefix`.
+pub async fn load_prefixed<T: prost::Message + Default>(
+    state: &dyn State,
+    kind: Kind,
+    prefix: &str,
+) -> Result<Vec<T>> {
+    let all = state.definitions(kind).await?;
+    all.into_iter().filter(|(name, _)| name.starts_with(prefix)).map(decode).collect()
 }
 
 pub async fn get<T: prost::Message + Default>(

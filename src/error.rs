@@ -42,6 +42,12 @@ pub enum Reason {
     DiskFull,
     /// The server holds as many of something as it allows.
     TooMany,
+    /// An agent holds as much as its quota allows.
+    OverQuota,
+    /// An agent would not take this much even if it were empty.
+    MessageTooLarge,
+    /// An operator has paused what the call needs.
+    Paused,
     BrokerUnavailable,
     /// The body store or state store is unreachable, or is not the manifest's.
     StoreUnavailable,
@@ -70,6 +76,8 @@ impl Reason {
             self,
             Self::DiskFull
                 | Self::TooMany
+                | Self::OverQuota
+                | Self::Paused
                 | Self::BrokerUnavailable
                 | Self::StoreUnavailable
                 | Self::OutcomeUnknown
@@ -130,6 +138,14 @@ impl Error {
         error.0.items =
             items.into_iter().map(|item| item.map_err(|failure| failure.reason())).collect();
         Err(error)
+    }
+
+    /// The result of each of a batch's `count` items.
+    pub fn each(result: Result<()>, count: usize) -> Vec<Result<()>> {
+        let Err(mut error) = result else { return vec![Ok(()); count] };
+        error = error.for_all(count);
+        let items = std::mem::take(&mut error.0.items).into_iter();
+        items.map(|item| item.map_err(|reason| reason.because(&error.0.message))).collect()
     }
 
     /// Gives all `count` items of a batch this error's reason, unless they have their own results.

@@ -15,6 +15,7 @@ mod definition;
 pub mod durables;
 pub mod error;
 pub mod filter;
+pub mod forward;
 pub mod message;
 mod panics;
 pub mod producer;

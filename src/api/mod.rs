@@ -1,5 +1,6 @@
 //! The gRPC and HTTP edges: they convert requests, and map errors to statuses.
 
+mod agent;
 mod consumer;
 mod destination;
 mod intake;
@@ -26,17 +27,22 @@ use crate::{
     consumer::Consumers,
     context::Context,
     error::{Error, Reason, Result},
+    forward::Agents,
     message::MAX_REQUEST_BYTES,
     proto::{
-        self, consumer_service_server::ConsumerServiceServer,
+        self, agent_service_server::AgentServiceServer,
+        consumer_service_server::ConsumerServiceServer,
         destination_service_server::DestinationServiceServer,
+        forward_service_server::ForwardServiceServer,
         producer_service_server::ProducerServiceServer,
         trigger_service_server::TriggerServiceServer, worker_service_server::WorkerServiceServer,
     },
     trigger::Triggers,
 };
 
-const SERVICES: [&str; 5] = [
+const SERVICES: [&str; 7] = [
+    AgentServiceServer::<Api>::NAME,
+    ForwardServiceServer::<Api>::NAME,
     ProducerServiceServer::<Api>::NAME,
     ConsumerServiceServer::<Api>::NAME,
     DestinationServiceServer::<Api>::NAME,
@@ -52,6 +58,7 @@ pub struct Api {
     pub context: Context,
     pub consumers: Arc<Consumers>,
     pub triggers: Arc<Triggers>,
+    pub agents: Arc<Agents>,
     /// Ends the streaming calls, which would otherwise hold up a shutdown.
     pub stopped: CancellationToken,
 }
@@ -86,6 +93,11 @@ impl Api {
                 WorkerServiceServer::from_arc(api.clone())
                     .max_decoding_message_size(MAX_REQUEST_BYTES),
             )
+            .add_service(
+                ForwardServiceServer::from_arc(api.clone())
+                    .max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
+            .add_service(AgentServiceServer::from_arc(api.clone()))
             .add_service(ConsumerServiceServer::from_arc(api.clone()))
             .add_service(DestinationServiceServer::from_arc(api.clone()))
             .add_service(TriggerServiceServer::from_arc(api));

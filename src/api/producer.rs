@@ -29,7 +29,7 @@ impl Api {
             let message = "their ids would not fit in one response; send fewer at once";
             return Err(Reason::LimitExceeded.because(message).at("messages"));
         }
-        self.context.producer.send(connection, &destination, messages).await
+        self.context.producer.send(connection.way_to(&destination), &destination, messages).await
     }
 }
 
@@ -102,12 +102,14 @@ impl ProducerService for Api {
         let connection = self.context.connections.get(&open.connection)?;
         let empty = || Error::invalid("frame", "give a chunk or Finish");
         let frames = rest.map(move |request| request?.frame.ok_or_else(empty));
+        let frames = self.agents.of(connection).guard_upload(&open, frames)?;
+        let connection = connection.for_sending();
         Ok(Response::new(self.context.producer.upload(connection, open, frames).await?))
     }
 
     async fn get_upload(&self, request: Request<GetUploadRequest>) -> Reply<GetUploadResponse> {
         let GetUploadRequest { connection, upload_id } = request.into_inner();
-        let connection = self.context.connections.get(&connection)?;
+        let connection = self.context.connections.get(&connection)?.for_sending();
         Ok(Response::new(self.context.producer.upload_status(connection, &upload_id).await?))
     }
 }

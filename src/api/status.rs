@@ -27,8 +27,8 @@ fn code(reason: Reason) -> Code {
         WrongOffset => Code::OutOfRange,
         ChecksumMismatch | BodyLost => Code::DataLoss,
         ReadTimeout | ReplyTimeout => Code::DeadlineExceeded,
-        DiskFull | TooMany => Code::ResourceExhausted,
-        BrokerUnavailable | StoreUnavailable | ShuttingDown => Code::Unavailable,
+        DiskFull | TooMany | OverQuota | MessageTooLarge => Code::ResourceExhausted,
+        BrokerUnavailable | StoreUnavailable | ShuttingDown | Paused => Code::Unavailable,
         OutcomeUnknown => Code::Unknown,
         Internal => Code::Internal,
     }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     proto::{
-        consumer_service_client::ConsumerServiceClient,
+        agent_service_client::AgentServiceClient, consumer_service_client::ConsumerServiceClient,
         producer_service_client::ProducerServiceClient,
         trigger_service_client::TriggerServiceClient, worker_service_client::WorkerServiceClient,
     },
@@ -57,6 +57,10 @@ impl Client {
 
     pub fn triggers(&self) -> TriggerServiceClient<Channel> {
         TriggerServiceClient::new(self.channel.clone())
+    }
+
+    pub fn agents(&self) -> AgentServiceClient<Channel> {
+        AgentServiceClient::new(self.channel.clone())
     }
 
     pub fn worker(&self) -> WorkerServiceClient<Channel> {

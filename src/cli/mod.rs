@@ -1,9 +1,12 @@
 //! The commands. All but `serve` are plain gRPC clients.
 
+mod agent;
 mod client;
 mod document;
 mod download;
+mod draft;
 mod failure;
+mod format;
 mod framing;
 mod receive;
 mod send;
@@ -42,6 +45,8 @@ enum Command {
     Receive(receive::Args),
     /// Manage triggers
     Trigger(Box<trigger::Args>),
+    /// Manage store-and-forward agents
+    Agent(agent::Args),
     /// Serve a service by running a command for each invocation
     Work(work::Args),
 }
@@ -54,6 +59,7 @@ pub fn main() -> ExitCode {
         Command::Send(args) => run_client(send::run(&server, *args)),
         Command::Receive(args) => run_client(receive::run(&server, args)),
         Command::Trigger(args) => run_client(trigger::run(&server, *args)),
+        Command::Agent(args) => run_client(agent::run(&server, args)),
         Command::Work(args) => run_client(work::run(&server, args)),
     };
     result.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)

@@ -19,6 +19,7 @@ use crate::{
 
 pub const DEFAULT_CONNECTION: &str = "default";
 
+#[derive(Clone)]
 pub struct Connection {
     pub name: String,
     pub provider: Arc<dyn Provider>,
@@ -32,6 +33,8 @@ pub struct Connection {
     pub broker: String,
     /// Other replicas may take its messages, and cannot see this server's joins and history.
     pub has_rivals: bool,
+    /// Takes clients' sends in its place, if it stores and forwards.
+    pub outbox: Option<Arc<Connection>>,
 }
 
 impl Connection {
@@ -46,7 +49,20 @@ impl Connection {
             transacted: false,
             broker,
             has_rivals: false,
+            outbox: None,
         }
+    }
+
+    /// What takes a client's sends.
+    pub fn for_sending(self: &Arc<Self>) -> &Arc<Self> {
+        self.outbox.as_ref().unwrap_or(self)
+    }
+
+    /// What takes a client's sends to `destination`. A reply is of no use later, so it is never
+    /// stored for a broker.
+    pub fn way_to(self: &Arc<Self>, destination: &Destination) -> &Arc<Self> {
+        let direct = destination.is_reply() && !self.provider.capabilities().send_only;
+        if direct { self } else { self.for_sending() }
     }
 
     /// Subscribes. Where the broker cannot select, the caller applies the selector.

@@ -111,6 +111,11 @@ pub fn queue_of_consumer(name: &str) -> Destination {
     Destination::queue(&format!("dead.consumer.{name}"))
 }
 
+/// Takes what a store-and-forward agent redirects.
+pub fn queue_of_agent(name: &str) -> Destination {
+    Destination::queue(&format!("dead.forward.{name}"))
+}
+
 /// Takes the dead letters of unnamed consumers.
 pub fn queue_of_destination(destination: &Destination) -> Destination {
     let kind = if destination.is_topic() { "topic" } else { "queue" };

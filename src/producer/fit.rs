@@ -78,6 +78,18 @@ impl<'a> Fit<'a> {
     }
 }
 
+/// Refuses a message with a body of this size if the connection has no way to carry it.
+pub fn check_size(connection: &Connection, message: &Message, body: u64) -> Result<()> {
+    let fit = Fit::of(connection);
+    let most =
+        body.saturating_add(((message.weight() - message.body.len()) * MAX_EXPANSION) as u64);
+    if connection.bodies.is_some() || most <= fit.room().min(fit.max_body) as u64 {
+        return Ok(());
+    }
+    let limit = fit.inline_limit(message)?;
+    if body > limit as u64 { Err(too_large(connection, limit).at("body")) } else { Ok(()) }
+}
+
 pub(super) fn too_large(connection: &Connection, limit: usize) -> Error {
     needs_store(connection, &format!("a body over {limit} bytes"))
 }

@@ -10,6 +10,7 @@ mod upload;
 use futures_util::FutureExt;
 
 use self::fit::Fit;
+pub use self::fit::check_size;
 use crate::{
     body::BodyHold,
     budget::Budget,

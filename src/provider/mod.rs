@@ -154,6 +154,12 @@ pub trait Subscription: Send + Sync + 'static {
     async fn close(&self);
 }
 
+/// The refusal of a provider that is [`Capabilities::send_only`].
+pub fn only_sends() -> Error {
+    let message = "this connection only sends; ask the server on its far side";
+    Reason::Unsupported.because(message).at("connection")
+}
+
 fn no_transactions() -> Error {
     Reason::Unsupported.because("this broker has no transactions")
 }

@@ -28,6 +28,10 @@ pub struct Capabilities {
     pub namespaces: bool,
     /// It can list its destinations, and a topic's durable subscriptions.
     pub listing: bool,
+    /// It drops a message whose [duplicate id](crate::message::DUPLICATE_ID) it has lately seen.
+    pub deduplicates: bool,
+    /// Nothing can be received from it.
+    pub send_only: bool,
 }
 
 impl Capabilities {
@@ -43,6 +47,8 @@ impl Capabilities {
         shared: true,
         namespaces: true,
         listing: true,
+        deduplicates: false,
+        send_only: false,
     };
 }
 

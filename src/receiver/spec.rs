@@ -6,7 +6,7 @@ use crate::{
     error::{Error, Reason, Result},
     message::{Destination, check_subscription_name},
     proto::{self, AckMode},
-    provider::SubscriptionSpec,
+    provider::{self, SubscriptionSpec},
     selector::Selector,
 };
 
@@ -43,6 +43,9 @@ pub fn subscription_spec(
     selector: &str,
     durable: &str,
 ) -> Result<SubscriptionSpec> {
+    if connection.provider.capabilities().send_only {
+        return Err(provider::only_sends());
+    }
     let destination = Destination::parse_field(destination)?;
     let selector = Selector::parse(selector).map_err(|error| error.at("selector"))?;
     if selector.is_some()

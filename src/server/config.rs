@@ -135,7 +135,7 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
 }
 
 /// A section whose entries are all commented out is null to YAML.
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     section: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(section).map(Option::unwrap_or_default)

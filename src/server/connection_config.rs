@@ -3,18 +3,24 @@
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use url::Url;
 
-use super::{config::Text, connection_store::StoreConfig};
+use super::{
+    config::{Text, or_empty},
+    connection_store::StoreConfig,
+    forward_config::ForwardConfig,
+};
 use crate::{
     error::{Error, Result},
     provider::{
         registry,
         remote::{Settings, TlsFiles},
     },
+    transport::Address,
 };
 
+const DEFAULT_PORT: u16 = 7420;
 const LEAST_LEASE: Duration = Duration::from_secs(1);
 const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 const LEAST_MESSAGE_SIZE: ByteSize = ByteSize::kib(16);
@@ -24,6 +30,9 @@ const LEAST_MESSAGE_SIZE: ByteSize = ByteSize::kib(16);
 pub struct ConnectionConfig {
     pub url: Text<BrokerUrl>,
     pub transaction: Option<Text<Transaction>>,
+    /// An empty section turns it on too.
+    #[serde(default, deserialize_with = "present")]
+    forward: Option<ForwardConfig>,
     username: Option<Text<String>>,
     password: Option<Text<String>>,
     tls: Option<TlsConfig>,
@@ -46,6 +55,11 @@ pub struct TlsConfig {
 pub enum BrokerUrl {
     Embedded,
     Remote(Url),
+    /// A connection of another server.
+    Triggerd {
+        address: Address,
+        connection: String,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,13 +72,21 @@ impl ConnectionConfig {
     pub fn paths(&mut self) -> impl Iterator<Item = &mut Text<PathBuf>> {
         let tls =
             self.tls.iter_mut().chain(self.body_store.iter_mut().flat_map(|store| &mut store.tls));
-        tls.flat_map(|tls| [&mut tls.ca_file, &mut tls.cert_file, &mut tls.key_file]).flatten()
+        tls.flat_map(|tls| [&mut tls.ca_file, &mut tls.cert_file, &mut tls.key_file])
+            .chain(self.forward.iter_mut().map(|forward| &mut forward.paging_directory))
+            .flatten()
     }
 
-    /// `None` for the embedded broker.
+    /// Another triggerd is reached only through an agent.
+    pub fn forward(&self) -> Option<ForwardConfig> {
+        let needed = matches!(self.url.0, BrokerUrl::Triggerd { .. });
+        self.forward.clone().or_else(|| needed.then(ForwardConfig::default))
+    }
+
+    /// `None` for the embedded broker and for another triggerd.
     pub fn settings(&self) -> Result<Option<Settings>> {
         let BrokerUrl::Remote(url) = &self.url.0 else {
-            return self.check_embedded().map(|()| None);
+            return self.check_no_settings().map(|()| None);
         };
         let usual = Settings::new(url.clone());
         let lease = self.lease.as_ref().map_or(usual.lease, |lease| *lease.0);
@@ -87,7 +109,7 @@ impl ConnectionConfig {
         }))
     }
 
-    fn check_embedded(&self) -> Result<()> {
+    fn check_no_settings(&self) -> Result<()> {
         let given = [
             ("username", self.username.is_some()),
             ("password", self.password.is_some()),
@@ -99,7 +121,7 @@ impl ConnectionConfig {
             ("body_retention", self.body_retention.is_some()),
         ];
         given.into_iter().find(|(_, given)| *given).map_or(Ok(()), |(field, _)| {
-            Err(Error::invalid(field, "the embedded broker has no such setting; remove it"))
+            Err(Error::invalid(field, "this kind of connection has no such setting; remove it"))
         })
     }
 }
@@ -117,6 +139,22 @@ impl TlsConfig {
     }
 }
 
+impl BrokerUrl {
+    fn triggerd(url: &Url) -> Result<Self, String> {
+        let settings = Settings::new(url.clone());
+        let plain = settings.credentials().is_none() && url.query().or(url.fragment()).is_none();
+        let host = url.host().filter(|_| plain);
+        let host =
+            host.ok_or("write the URL as triggerd://host:port or triggerd://host:port/connection")?;
+        let address = Address::Tcp(format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT)));
+        Ok(Self::Triggerd { address, connection: settings.path() })
+    }
+}
+
+fn present<'de, D: Deserializer<'de>>(section: D) -> Result<Option<ForwardConfig>, D::Error> {
+    or_empty(section).map(Some)
+}
+
 impl FromStr for BrokerUrl {
     type Err = String;
 
@@ -126,6 +164,9 @@ impl FromStr for BrokerUrl {
             return Ok(Self::Embedded);
         }
         let url = Url::parse(text).map_err(|cause| format!("this is not a URL: {cause}"))?;
+        if url.scheme() == "triggerd" {
+            return Self::triggerd(&url);
+        }
         registry::check(&url).map_err(|error| error.to_string())?;
         Ok(Self::Remote(url))
     }

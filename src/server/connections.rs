@@ -4,20 +4,24 @@ use std::sync::Arc;
 
 use super::{
     config::{Config, Text},
-    connection_config::{ConnectionConfig, Transaction},
+    connection_config::{BrokerUrl, ConnectionConfig, Transaction},
     connection_store::Store,
     data_dir::DataDir,
 };
 use crate::{
     body::{Bodies, BodyHolder, Directory, Sharing},
     budget::Budget,
-    connection::{Connection, Connections, DEFAULT_CONNECTION, holder_of},
+    connection::{Connection, DEFAULT_CONNECTION, holder_of},
     error::{Error, Reason, Result},
     provider::{Provider, embedded::Embedded, registry},
 };
 
+const SPARE_CONNECTION: &str = "embedded";
+
 pub struct Opened {
-    pub connections: Connections,
+    pub connections: Vec<Connection>,
+    /// One of them that leads to the embedded broker.
+    pub local: Arc<Connection>,
     /// Each once, as are the stores.
     pub providers: Vec<Arc<dyn Provider>>,
     pub stores: Vec<Arc<Bodies>>,
@@ -79,11 +83,21 @@ pub fn open(
         }
         Ok(connection)
     };
-    let mut connections = vec![local(DEFAULT_CONNECTION)];
+    let (mut connections, mut local_name) = (Vec::new(), None);
     for (Text(name), wanted) in &config.connections {
         let place = format!("connections.{}", name.0);
         connections.push(connect(&name.0, wanted).map_err(|error| error.at(place))?);
+        if matches!(wanted.url.0, BrokerUrl::Embedded) {
+            local_name.get_or_insert(name.0.as_str());
+        }
     }
+    let is_free = |name: &&str| connections.iter().all(|connection| connection.name != *name);
+    // Agents keep their error queues in the embedded broker, which must then have a name.
+    let forwards = config.connections.values().any(|wanted| wanted.forward().is_some());
+    let spare = Some(SPARE_CONNECTION).filter(|_| forwards && local_name.is_none());
+    let added = [Some(DEFAULT_CONNECTION), spare].into_iter().flatten().find(is_free);
+    connections.extend(added.map(local));
+    let local = Arc::new(local(added.or(local_name).unwrap_or_default()));
     let stores = shared.into_iter().map(|(_, bodies)| bodies).chain([bodies]).collect();
-    Ok(Opened { connections: Connections::new(connections), providers, stores })
+    Ok(Opened { connections, local, providers, stores })
 }

@@ -44,6 +44,10 @@ impl DataDir {
         }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn broker(&self) -> PathBuf {
         self.path.join("broker")
     }

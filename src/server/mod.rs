@@ -1,10 +1,12 @@
 //! The server: read the configuration, wire the parts, start and drain.
 
+mod agents;
 mod config;
 mod connection_config;
 mod connection_store;
 mod connections;
 mod data_dir;
+mod forward_config;
 mod listener;
 mod parts;
 

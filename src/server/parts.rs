@@ -7,6 +7,7 @@ use tokio::{task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
+    agents,
     config::{Config, Text},
     connections,
     data_dir::DataDir,
@@ -14,6 +15,7 @@ use super::{
 use crate::{
     api::Api,
     budget::{Budget, DEFAULT_BUDGET},
+    connection::Connections,
     consumer::Consumers,
     context::Context,
     error::Result,
@@ -36,6 +38,7 @@ pub struct Parts {
     pub api: Api,
     providers: Vec<Arc<dyn Provider>>,
     collectors: JoinSet<()>,
+    _locks: Vec<DataDir>,
 }
 
 impl Parts {
@@ -43,9 +46,11 @@ impl Parts {
     pub async fn open(config: &Config, dir: &DataDir) -> Result<Self> {
         let budget = Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |b| b.0.0));
         let state = Arc::new(Local::open(&dir.state())?);
-        let opened = connections::open(config, dir, state.clone(), &budget)?;
+        let mut opened = connections::open(config, dir, state.clone(), &budget)?;
+        let (agents, locks) =
+            agents::open(config, dir, state.clone(), &budget, &mut opened).await?;
         let context = Context {
-            connections: opened.connections,
+            connections: Connections::new(opened.connections),
             state,
             producer: Producer::new(budget.clone()),
             budget,
@@ -62,6 +67,7 @@ impl Parts {
         let api = Api {
             consumers: Consumers::load(context.clone()).await?,
             triggers: Triggers::load(context.clone(), services).await?,
+            agents: Arc::new(agents),
             context,
             stopped: CancellationToken::new(),
         };
@@ -69,9 +75,12 @@ impl Parts {
             let serving = endpoint.run(api.triggers.clone());
             api.context.tasks.spawn(api.stopped.clone().run_until_cancelled_owned(serving));
         }
+        for agent in api.agents.iter() {
+            api.context.tasks.spawn(agent.clone().run(api.stopped.clone()));
+        }
         let collectors = opened.stores.into_iter().map(|bodies| bodies.run(api.stopped.clone()));
         let collectors = collectors.collect();
-        Ok(Self { api, providers: opened.providers, collectors })
+        Ok(Self { api, providers: opened.providers, collectors, _locks: locks })
     }
 
     /// Takes no more messages, and waits for what clients and services have in hand. They can
@@ -85,7 +94,7 @@ impl Parts {
 
     /// Ends the calls, gives back what is unsettled, and closes the stores.
     pub async fn close(self) {
-        let Api { context, consumers, triggers, stopped } = self.api;
+        let Api { context, consumers, triggers, stopped, .. } = self.api;
         triggers.close();
         let _ = timeout(CLOSE_GRACE, consumers.close()).await;
         stopped.cancel();

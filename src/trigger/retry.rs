@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::{
+    backoff,
     error::{Error, Result},
     message::time,
     proto::{self, RetryFailureAction},
@@ -48,9 +49,8 @@ impl Retry {
 
     /// The pause after `earlier` retries. `random` is from 0 to 1.
     pub fn delay(&self, earlier: u32, random: f64) -> Duration {
-        let growth = self.multiplier.powf(earlier.into()).min(f64::MAX);
-        let full = (self.delay.as_secs_f64() * growth).min(self.max_delay.as_secs_f64());
-        Duration::from_secs_f64(full * (1.0 - self.jitter * random))
+        let full = backoff::grown(self.delay, self.multiplier, earlier, self.max_delay);
+        full.mul_f64(1.0 - self.jitter * random)
     }
 }
 

@@ -7,7 +7,7 @@ use triggerd::proto::*;
 use crate::harness::*;
 
 /// What the server says when it refuses to start with `yaml`.
-fn complaint(server: &Server, yaml: &str) -> String {
+pub fn complaint(server: &Server, yaml: &str) -> String {
     fs::write(server.dir.path().join("config.yaml"), yaml).unwrap();
     let output = server.serve_command().env("SECRET", "hunter2").output().unwrap();
     assert!(!output.status.success());

@@ -5,7 +5,11 @@ use std::{fs, io::Write, path::PathBuf, process::Command};
 use tonic::Code;
 use triggerd::proto::*;
 
-use crate::{clients::*, harness::*};
+use crate::{
+    clients::*,
+    forward_rig::{self, Edge},
+    harness::*,
+};
 
 /// A small tmpfs in a mount namespace that lasts as long as this does.
 struct SmallDisk {
@@ -121,4 +125,41 @@ async fn full_disk_refuses_sends_keeps_delivering_and_loses_nothing() {
     disk.boot(&mut server).await;
     assert_eq!(bodies(&server.receive("c", 9).await), ["again"]);
     Download::open(&server, next_of("files")).await.expect(&file).await;
+}
+
+#[tokio::test]
+#[ignore = "needs `unshare -Urm` and `nsenter`, to mount a tmpfs"]
+async fn full_disk_refuses_sends_and_forwarding_goes_on_past_a_refused_message() {
+    let (mut central, data) = (forward_rig::picky_central().await, noise(50_000));
+    central.kill();
+    let mut edge = Edge::to(&central.address, "").await;
+    edge.kill();
+    let disk = SmallDisk::mount(&edge.data_dir()).await;
+    disk.boot(&mut edge).await;
+    edge.send("q", [carrying(&noise(2 * MIB))]).await;
+    disk.fill();
+    let mut confirmed = 0;
+    let refused = loop {
+        match edge.try_send("q", vec![carrying(&data.slice(..900))]).await {
+            Ok(()) => confirmed += 1,
+            Err(refused) => break refused,
+        }
+    };
+    assert_refused::<()>(Err(refused), Code::ResourceExhausted, "DISK_FULL", "");
+    fs::File::options()
+        .write(true)
+        .open(disk.path.join("filler"))
+        .unwrap()
+        .set_len(MIB as u64)
+        .unwrap();
+    eventually(async || edge.try_send("q", vec![message("last")]).await.ok()).await;
+    disk.fill();
+
+    central.boot().await;
+    central.await_depth("q", confirmed + 1).await;
+    let status = edge.until(|status| status.depth == 1).await;
+    assert_eq!(status.refused, 0, "there was no room to redirect it");
+    fs::remove_file(disk.path.join("filler")).unwrap();
+    edge.until(|status| (status.depth, status.refused) == (0, 1)).await;
+    assert_eq!(edge.errors().await[0].body_size, 2 * MIB as u64);
 }

@@ -109,6 +109,13 @@ impl Server {
         self.child.as_ref().unwrap().id()
     }
 
+    /// The bytes in a line of Linux's status of the process, such as `RssAnon`.
+    pub fn memory(&self, key: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+        line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() << 10
+    }
+
     pub fn sigterm(&self) {
         kill_process(Pid::from_child(self.child.as_ref().unwrap()), Signal::TERM).unwrap();
     }

@@ -10,13 +10,6 @@ const BUDGET: usize = 64 * MIB;
 /// What a further connection may cost: its buffers and a message or two.
 const CONNECTION: usize = 256 << 10;
 
-/// The process's resident memory that no file backs.
-fn memory(server: &Server) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-}
-
 /// Waits until the consumer has handed out something, and has stopped fetching for its takers.
 async fn await_stall(server: &Server, name: &str) {
     server.await_status(name, |status| status.delivered > 0 && status.waiting > 0).await;
@@ -29,7 +22,7 @@ async fn stall(backlog: usize, clients: usize) {
         server.send("q", vec![carrying(&data); 2 * MIB / data.len()]).await;
     }
     server.crash().await;
-    let (depth, idle) = (server.depth("q").await, memory(&server));
+    let (depth, idle) = (server.depth("q").await, server.memory("RssAnon"));
     let mut first = Listener::open(server.channel(), "c", u32::MAX).await;
     let taken = first.take(2).await;
     let mut others = Vec::new();
@@ -37,7 +30,7 @@ async fn stall(backlog: usize, clients: usize) {
         others.push(Listener::open(stock_channel(&server.address), "c", u32::MAX).await);
     }
     await_stall(&server, "c").await;
-    let grown = memory(&server).saturating_sub(idle);
+    let grown = server.memory("RssAnon").saturating_sub(idle);
     assert!(grown < BUDGET + (clients - 1) * CONNECTION, "{} MiB", grown / MIB);
 
     server.acknowledge(&taken[..1]).await.unwrap();

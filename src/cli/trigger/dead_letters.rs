@@ -2,12 +2,14 @@
 
 use prost_reflect::Kind;
 
-use super::{PAGE_SIZE, all_pages, draft::choice, show::Format};
+use super::{PAGE_SIZE, all_pages};
 use crate::{
     cli::{
         client::{Client, RetryArgs},
         document::descriptor,
+        draft::choice,
         failure::{Failure, Result, cut_short},
+        format::Format,
         terminal::{Progress, print},
     },
     proto::{

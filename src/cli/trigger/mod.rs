@@ -1,7 +1,6 @@
 //! `triggerd trigger`.
 
 mod dead_letters;
-mod draft;
 mod settings;
 mod show;
 
@@ -9,13 +8,11 @@ use std::collections::BTreeSet;
 
 use prost_types::FieldMask;
 
-use self::{
-    settings::{Change, Settings},
-    show::Format,
-};
+use self::settings::{Change, Settings};
 use super::{
     client::{Client, Retry},
     failure::{Failure, Result, cut_short},
+    format::Format,
     terminal::note,
 };
 use crate::{

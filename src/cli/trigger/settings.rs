@@ -2,9 +2,11 @@
 
 use std::{collections::BTreeSet, fs::File, io, path::PathBuf};
 
-use super::draft::Draft;
 use crate::{
-    cli::failure::{Context, Result},
+    cli::{
+        draft::{Draft, pair},
+        failure::{Context, Result},
+    },
     proto::{RoutingRule, Source, Trigger},
 };
 
@@ -72,11 +74,6 @@ pub struct Settings {
     pub validate_only: bool,
 }
 
-fn pair(flag: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = flag.split_once('=').ok_or("it has no =")?;
-    Ok((key.trim().to_owned(), value.to_owned()))
-}
-
 /// A trigger, and the paths of the settings that were given for it.
 pub struct Change {
     pub trigger: Trigger,
@@ -87,7 +84,7 @@ impl Settings {
     /// All but the flags for sources and rules.
     pub fn read(&self) -> Result<Change> {
         let mut draft = match &self.file {
-            None => Draft::empty()?,
+            None => Draft::empty("Trigger")?,
             Some(path) if path == "-" => Draft::read(io::stdin())?,
             Some(path) => {
                 let file = File::open(path).context(format_args!("read {}", path.display()))?;
@@ -113,7 +110,7 @@ impl Settings {
         for (path, text) in flags.chain(self.set.iter().map(|(path, text)| (&**path, text))) {
             draft.set(path, Some(text))?;
         }
-        let (mut trigger, paths) = draft.finish()?;
+        let (mut trigger, paths) = draft.finish::<Trigger>()?;
         if let Some(name) = self.name.as_ref().filter(|name| **name != trigger.name) {
             if !trigger.name.is_empty() {
                 trigger.etag.clear();

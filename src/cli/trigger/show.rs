@@ -1,61 +1,16 @@
 //! What the trigger commands print, for people or for scripts.
 
-use prost_types::Timestamp;
-
 use crate::{
     cli::{
         document,
         failure::Result,
-        terminal::{escape, print, table},
+        format::{Format, Row, brief, time},
+        terminal::{escape, print},
     },
-    error::clip,
     proto::{DeadLetter, OpenJoin, Throttle, Trigger, WatchTriggersResponse},
 };
 
-/// How much of an error stands in a table. JSON has all of it.
-const ERROR_BYTES: usize = 200;
-
-#[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
-pub enum Format {
-    /// Tables, and YAML for one whole item
-    #[value(alias = "table", alias = "yaml")]
-    Text,
-    /// One JSON object a line
-    Json,
-}
-
-/// A message of the API that can be shown as a row.
-pub trait Row: prost::Message + Sized {
-    const MESSAGE: &str;
-    const HEADING: &[&str];
-
-    fn cells(&self) -> Vec<String>;
-}
-
 impl Format {
-    pub fn rows<T: Row>(self, items: &[T]) -> Result<()> {
-        match self {
-            Self::Text => print(table(T::HEADING, items.iter().map(T::cells))),
-            Self::Json => items.iter().try_for_each(|item| self.whole(item)),
-        }
-    }
-
-    /// Every field of one item.
-    pub fn whole<T: Row>(self, item: &T) -> Result<()> {
-        print(match self {
-            Self::Text => document::yaml(T::MESSAGE, item)?,
-            Self::Json => document::json_line(T::MESSAGE, item)?,
-        })
-    }
-
-    /// How many things a command did its `verb` to.
-    pub fn count(self, verb: &str, count: u64) -> Result<()> {
-        print(match self {
-            Self::Text => format!("{verb} {count}\n"),
-            Self::Json => format!("{{\"{verb}\":{count}}}\n"),
-        })
-    }
-
     pub fn change(self, change: &WatchTriggersResponse) -> Result<()> {
         if self == Self::Json {
             return print(document::json_line("WatchTriggersResponse", change)?);
@@ -132,7 +87,7 @@ impl Row for DeadLetter {
             self.reason().as_str_name().trim_start_matches("DEAD_LETTER_REASON_").to_lowercase(),
             self.origin.clone(),
             self.body_size.to_string(),
-            clip(&self.error, ERROR_BYTES).to_owned(),
+            brief(&self.error).to_owned(),
         ]
     }
 }
@@ -145,14 +100,10 @@ fn state(trigger: &Trigger) -> String {
 /// Why the trigger is in its state, or else its last error.
 fn remark(trigger: &Trigger) -> String {
     match &trigger.status {
-        Some(status) if !status.cause.is_empty() => clip(&status.cause, ERROR_BYTES).to_owned(),
+        Some(status) if !status.cause.is_empty() => brief(&status.cause).to_owned(),
         Some(status) if !status.last_error.is_empty() => {
-            format!("last error: {}", clip(&status.last_error, ERROR_BYTES))
+            format!("last error: {}", brief(&status.last_error))
         }
         _ => String::new(),
     }
-}
-
-fn time(time: Option<Timestamp>) -> String {
-    time.map(|time| Timestamp { nanos: 0, ..time }.to_string()).unwrap_or_default()
 }

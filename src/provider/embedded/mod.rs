@@ -164,10 +164,8 @@ impl Provider for Embedded {
             delays: true,
             transactions: true,
             rereads: true,
-            lease: None,
             shared: false,
-            namespaces: true,
-            listing: true,
+            ..Capabilities::PLAIN
         }
     }
 

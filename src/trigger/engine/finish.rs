@@ -111,7 +111,7 @@ impl Clerk {
                     return Err(Error::invalid("connection", message));
                 }
                 let to = Destination::parse_field(&send.destination)?;
-                let message = send.message.clone();
+                let (connection, message) = (connection.way_to(&to), send.message.clone());
                 let message =
                     message.ok_or_else(|| Error::invalid("message", "give the message"))?;
                 let one = self.context.producer.stage(connection, &to, vec![message]).await?;

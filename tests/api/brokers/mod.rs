@@ -19,3 +19,6 @@ mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
 mod relay;
+#[cfg(feature = "redis")]
+mod redis;
+pub mod relay;

@@ -1,10 +1,11 @@
-//! A trigger as people write it, in a file or in flags, and which of its fields they gave.
+//! A trigger or other settings as people write them, in a file or in flags, and which fields they gave.
 //!
 //! The protos' descriptors drive the reading, so that a new field needs nothing here and an error
 //! arises while the parser still knows the line.
 
 use std::{cell::RefCell, collections::BTreeSet, fmt, io::Read};
 
+use bytesize::ByteSize;
 use prost_reflect::{
     DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
 };
@@ -18,7 +19,6 @@ use crate::{
         failure::{Context, Result},
     },
     error::quote,
-    proto::Trigger,
 };
 
 const DURATION: &str = "google.protobuf.Duration";
@@ -30,11 +30,12 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn empty() -> Result<Self> {
-        Ok(Self { message: DynamicMessage::new(descriptor("Trigger")?), given: BTreeSet::new() })
+    /// `name` is the type's name in the API.
+    pub fn empty(name: &str) -> Result<Self> {
+        Ok(Self { message: DynamicMessage::new(descriptor(name)?), given: BTreeSet::new() })
     }
 
-    /// Reads YAML or JSON.
+    /// Reads a trigger in YAML or JSON.
     pub fn read(reader: impl Read) -> Result<Self> {
         let given = RefCell::default();
         let seed =
@@ -73,11 +74,17 @@ impl Draft {
         Ok(())
     }
 
-    /// The trigger, and the paths of the settings that were given.
-    pub fn finish(mut self) -> Result<(Trigger, BTreeSet<String>)> {
+    /// The message, and the paths of the settings that were given.
+    pub fn finish<T: prost::Message + Default>(mut self) -> Result<(T, BTreeSet<String>)> {
         self.given.retain(|path| path != "name" && path != "etag");
-        Ok((self.message.transcode_to().context("read the trigger")?, self.given))
+        Ok((self.message.transcode_to().context("read the settings")?, self.given))
     }
+}
+
+/// Reads an argument such as `retry.delay=1s`.
+pub fn pair(flag: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = flag.split_once('=').ok_or("it has no =")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
 }
 
 /// Ignores case and separators, so that `max_retries`, `maxRetries` and `max-retries` are alike.
@@ -107,6 +114,10 @@ fn scalar(field: &FieldDescriptor, text: &str) -> Result<Value, String> {
             .map(Value::Bool)
             .map_err(|_| "give true or false".to_owned()),
         Kind::Uint32 => integer.parse().map(Value::U32).map_err(whole),
+        Kind::Uint64 if field.name().contains("bytes") || field.name().ends_with("_size") => {
+            let size = word.parse().map(|size: ByteSize| Value::U64(size.as_u64()));
+            size.map_err(|_| "give a size such as 4096 or 10MiB".to_owned())
+        }
         Kind::Uint64 => integer.parse().map(Value::U64).map_err(whole),
         Kind::Double => word.parse().map(Value::F64).map_err(|_| "give a number".to_owned()),
         Kind::Enum(choices) => choice(&choices, word).map(Value::EnumNumber),
@@ -266,7 +277,7 @@ mod tests {
     use super::*;
     use crate::{
         cli::document,
-        proto::{JoinType, Retry, RoutingRule},
+        proto::{JoinType, Retry, RoutingRule, Trigger},
     };
 
     fn read(text: &str) -> Result<(Trigger, BTreeSet<String>)> {

@@ -1,0 +1,64 @@
+//! Printing the API's messages, for people or for scripts.
+
+use prost_types::Timestamp;
+
+use super::{
+    document,
+    failure::Result,
+    terminal::{print, table},
+};
+use crate::error::clip;
+
+/// How much of an error stands in a table. JSON has all of it.
+const ERROR_BYTES: usize = 200;
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
+pub enum Format {
+    /// Tables, and YAML for one whole item
+    #[value(alias = "table", alias = "yaml")]
+    Text,
+    /// One JSON object a line
+    Json,
+}
+
+/// A message of the API that can be shown as a row.
+pub trait Row: prost::Message + Sized {
+    const MESSAGE: &str;
+    const HEADING: &[&str];
+
+    fn cells(&self) -> Vec<String>;
+}
+
+impl Format {
+    pub fn rows<T: Row>(self, items: &[T]) -> Result<()> {
+        match self {
+            Self::Text => print(table(T::HEADING, items.iter().map(T::cells))),
+            Self::Json => items.iter().try_for_each(|item| self.whole(item)),
+        }
+    }
+
+    /// Every field of one item.
+    pub fn whole<T: Row>(self, item: &T) -> Result<()> {
+        print(match self {
+            Self::Text => document::yaml(T::MESSAGE, item)?,
+            Self::Json => document::json_line(T::MESSAGE, item)?,
+        })
+    }
+
+    /// How many things a command did its `verb` to.
+    pub fn count(self, verb: &str, count: u64) -> Result<()> {
+        print(match self {
+            Self::Text => format!("{verb} {count}\n"),
+            Self::Json => format!("{{\"{verb}\":{count}}}\n"),
+        })
+    }
+}
+
+/// As much of an error as stands in a table.
+pub fn brief(error: &str) -> &str {
+    clip(error, ERROR_BYTES)
+}
+
+pub fn time(time: Option<Timestamp>) -> String {
+    time.map(|time| Timestamp { nanos: 0, ..time }.to_string()).unwrap_or_default()
+}

@@ -1,0 +1,223 @@
+//! The receiving end of a Forward call.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use tokio::sync::{Mutex, oneshot};
+use tokio_util::task::TaskTracker;
+
+use super::{
+    Agent,
+    agent::paused,
+    is_refusal,
+    marks::Ledger,
+    route::{Route, ToBroker},
+    send_only::divert,
+};
+use crate::{
+    body::{self, Key},
+    connection::Connection,
+    error::{Confirmation, Error, Result, quote},
+    message::{Destination, Message},
+    proto::{
+        AgentActivity, Parcel,
+        forward_request::Frame,
+        forward_response::Frame as Answer,
+        send_stream_request::{self, Finish},
+    },
+};
+
+/// One sender's way into one connection.
+struct Inbox {
+    agent: Arc<Agent>,
+    connection: Arc<Connection>,
+    sender: String,
+    ledger: Arc<Mutex<Ledger>>,
+    tasks: TaskTracker,
+}
+
+impl Agent {
+    /// Answers the frames that follow a sender's Hello.
+    pub fn receive<S: Stream<Item = Result<Frame>> + Send + Unpin + 'static>(
+        self: &Arc<Self>,
+        connection: &Arc<Connection>,
+        sender: String,
+        tasks: TaskTracker,
+        frames: S,
+    ) -> Result<impl Stream<Item = Result<Answer>> + use<S>> {
+        if Key::parse(&sender).is_none() {
+            return Err(Error::invalid("hello.sender", "give 32 hexadecimal digits"));
+        }
+        let ledger = self.site.senders.ledger(&self.site.local.provider, &sender);
+        let connection = connection.for_sending().clone();
+        let inbox = Arc::new(Inbox { agent: self.clone(), connection, sender, ledger, tasks });
+        inbox.check_running()?;
+        Ok(inbox.serve(frames))
+    }
+}
+
+impl Inbox {
+    fn serve<S: Stream<Item = Result<Frame>> + Send + Unpin + 'static>(
+        self: Arc<Self>,
+        mut frames: S,
+    ) -> impl Stream<Item = Result<Answer>> {
+        try_stream! {
+            yield Answer::Welcome(self.is_atomic());
+            while let Some(frame) = frames.next().await.transpose()? {
+                self.check_running()?;
+                let taken = match frame {
+                    Frame::Window(window) => self.take_window(window.parcels).await,
+                    Frame::Large(parcel) => match self.begin_large(&parcel).await {
+                        Ok(Some(offset)) => {
+                            yield Answer::ResumeOffset(offset);
+                            let (body, rest) = split_body(frames);
+                            let taken = self.large_route(&parcel).finish_large(parcel, body.boxed()).await;
+                            match (taken, rest.now_or_never()) {
+                                (Ok(()), Some(Ok(rest))) => {
+                                    frames = rest;
+                                    Ok(())
+                                }
+                                (taken, _) => {
+                                    yield self.answer(taken)?;
+                                    break;
+                                }
+                            }
+                        }
+                        other => other.map(drop),
+                    },
+                    _ => Err(Error::invalid("frame", "give a window or a large message"))?,
+                };
+                let refused = taken.is_err();
+                yield self.answer(taken)?;
+                if refused {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn answer(&self, taken: Result<()>) -> Result<Answer> {
+        match taken {
+            Ok(()) => Ok(Answer::Confirmed(true)),
+            Err(cause) if is_refusal(cause.reason()) => {
+                if self.agent.settings().logging {
+                    let (agent, sender) = (&self.agent.name, quote(&self.sender));
+                    tracing::warn!(agent, %sender, %cause, "refused a forwarded message");
+                }
+                Ok(Answer::Refused(cause.to_string()))
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+
+    fn check_running(&self) -> Result<()> {
+        match self.agent.pauses(AgentActivity::Receiving) {
+            true => Err(paused(&self.agent.name, "receiving")),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the messages go to the broker that has the marks.
+    fn is_atomic(&self) -> bool {
+        Arc::ptr_eq(&self.connection.provider, &self.agent.site.local.provider)
+    }
+
+    fn route(&self, connection: Arc<Connection>) -> ToBroker {
+        ToBroker { site: self.agent.site.clone(), connection, sender: self.sender.clone() }
+    }
+
+    /// Runs to its end, since the next call must find the marks as the broker has them.
+    fn detach(&self, work: impl Future<Output = Result<()>> + Send + 'static) -> Confirmation {
+        self.tasks
+            .spawn(work)
+            .map(|done| done.unwrap_or_else(|_| Err(Error::shutting_down())))
+            .boxed()
+    }
+
+    fn take_window(self: &Arc<Self>, mut parcels: Vec<Parcel>) -> Confirmation {
+        let inbox = self.clone();
+        self.detach(async move {
+            let mut ledger = inbox.ledger.lock().await;
+            let (mut marks, offered) = (ledger.marks().await?, parcels.len());
+            parcels.retain(|parcel| marks.advance(parcel));
+            let (mut route, fresh) = (inbox.route(inbox.connection.clone()), parcels.len());
+            let weight =
+                parcels.iter().flat_map(|parcel| &parcel.message).map(Message::weight).sum();
+            let _admission = inbox.agent.site.budget.admit(weight).await;
+            if fresh > 0 && inbox.is_atomic() {
+                let (destinations, staged) = route.stage(parcels).await?;
+                let sends = destinations.into_iter().zip(staged.messages).collect();
+                ledger.commit(marks, sends).await?;
+            } else if fresh > 0 {
+                route.start(parcels).await?.await?;
+                ledger.commit(marks, Vec::new()).await?;
+            }
+            inbox.count(fresh, offered - fresh);
+            Ok(())
+        })
+    }
+
+    async fn begin_large(&self, parcel: &Parcel) -> Result<Option<u64>> {
+        if !self.ledger.lock().await.marks().await?.advance(parcel) {
+            self.count(0, 1);
+            return Ok(None);
+        }
+        self.route(self.connection.clone()).begin_large(parcel).await
+    }
+
+    /// Uploads the body, and then takes the message with its mark.
+    fn large_route(self: &Arc<Self>, parcel: &Parcel) -> ToBroker {
+        let (inbox, position) = (self.clone(), Parcel { message: None, ..parcel.clone() });
+        self.route(divert(&self.connection, move |to, messages| {
+            inbox.detach(inbox.clone().take_large(position.clone(), to.clone(), messages))
+        }))
+    }
+
+    async fn take_large(
+        self: Arc<Self>,
+        position: Parcel,
+        to: Destination,
+        messages: Vec<Message>,
+    ) -> Result<()> {
+        let mut ledger = self.ledger.lock().await;
+        let mut marks = ledger.marks().await?;
+        let fresh = marks.advance(&position);
+        if fresh && self.is_atomic() {
+            ledger.commit(marks, messages.into_iter().map(|m| (to.clone(), m)).collect()).await?;
+        } else if fresh {
+            self.connection.provider.send(&to, messages).await?;
+            ledger.commit(marks, Vec::new()).await?;
+        }
+        self.count(fresh.into(), (!fresh).into());
+        Ok(())
+    }
+
+    fn count(&self, received: usize, duplicates: usize) {
+        let status = &mut self.agent.desk.lock().status;
+        status.received += received as u64;
+        status.duplicates += duplicates as u64;
+    }
+}
+
+/// The frames of one body, and then the call's other frames.
+fn split_body<S: Stream<Item = Result<Frame>> + Send + Unpin + 'static>(
+    frames: S,
+) -> (impl Stream<Item = Result<send_stream_request::Frame>>, oneshot::Receiver<S>) {
+    let (give_back, rest) = oneshot::channel();
+    let body = stream::unfold(Some((frames, give_back)), async |reading| {
+        let (mut frames, give_back) = reading?;
+        Some(match frames.next().await {
+            Some(Ok(Frame::Chunk(chunk))) => {
+                (Ok(send_stream_request::Frame::Chunk(chunk)), Some((frames, give_back)))
+            }
+            Some(Ok(Frame::Finish(crc32c))) => {
+                let _ = give_back.send(frames);
+                (Ok(send_stream_request::Frame::Finish(Finish { crc32c: Some(crc32c) })), None)
+            }
+            // A broken call is no fault of the message.
+            _ => (Err(body::unfinished()), None),
+        })
+    });
+    (body, rest)
+}

@@ -1,0 +1,133 @@
+//! The way from an agent to its far side, and the one that leads to a broker.
+
+use std::{sync::Arc, time::Duration};
+
+use async_stream::try_stream;
+use async_trait::async_trait;
+use futures_util::{FutureExt, StreamExt, future::join_all, stream::BoxStream};
+
+use super::agent::Site;
+use crate::{
+    body::{self, Bodies, Piece, ReadOptions},
+    budget::Budget,
+    connection::Connection,
+    error::{Confirmation, Error, Reason, Result},
+    message::{DUPLICATE_ID, Destination, Message, Value},
+    producer::Staged,
+    proto::{
+        Chunk, Parcel,
+        send_stream_request::{Finish, Frame, Open},
+    },
+};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A body's chunks and its Finish.
+pub type Frames = BoxStream<'static, Result<Frame>>;
+
+/// It is replaced after any failure.
+#[async_trait]
+pub trait Route: Send + Sync {
+    /// Whether it has broken while idle.
+    fn is_spent(&self) -> bool {
+        false
+    }
+
+    /// Puts a window on its way, behind the earlier ones.
+    async fn start(&mut self, parcels: Vec<Parcel>) -> Result<Confirmation>;
+
+    /// Where a large message's body must begin; `None` if the far side has the message. No window
+    /// may be under way.
+    async fn begin_large(&mut self, parcel: &Parcel) -> Result<Option<u64>>;
+
+    async fn finish_large(&mut self, parcel: Parcel, frames: Frames) -> Result<()>;
+}
+
+pub struct ToBroker {
+    pub site: Arc<Site>,
+    pub connection: Arc<Connection>,
+    pub sender: String,
+}
+
+impl ToBroker {
+    /// Checks the parcels, and stores the bodies that do not fit the broker.
+    pub async fn stage(&self, parcels: Vec<Parcel>) -> Result<(Vec<Destination>, Staged)> {
+        let deduplicates = self.connection.provider.capabilities().deduplicates;
+        let ids: Vec<_> = parcels.iter().filter(|_| deduplicates).map(|p| self.id_of(p)).collect();
+        let mut destinations: Vec<Destination> = Vec::with_capacity(parcels.len());
+        let mut messages = Vec::with_capacity(parcels.len());
+        for Parcel { destination, message, .. } in parcels {
+            let same = destinations.last().filter(|last| last.as_str() == destination).cloned();
+            destinations.push(same.map_or_else(|| Destination::parse_field(&destination), Ok)?);
+            messages.push(message.unwrap_or_default());
+        }
+        let mut staged = self.site.producer.stage(&self.connection, messages).await?;
+        for (message, id) in staged.messages.iter_mut().zip(ids) {
+            message.set_property(DUPLICATE_ID, Value::StringValue(id));
+        }
+        Ok((destinations, staged))
+    }
+
+    fn id_of(&self, parcel: &Parcel) -> String {
+        format!("{}-{:x}-{:x}", self.sender, parcel.epoch, parcel.sequence)
+    }
+}
+
+#[async_trait]
+impl Route for ToBroker {
+    async fn start(&mut self, parcels: Vec<Parcel>) -> Result<Confirmation> {
+        let (destinations, Staged { messages, holds }) = self.stage(parcels).await?;
+        let mut messages = messages.into_iter();
+        let sends = destinations.chunk_by(|a, b| a == b).map(|run| {
+            let count = run.len();
+            let sent =
+                self.connection.provider.send(&run[0], messages.by_ref().take(count).collect());
+            sent.map(move |result| (count, result))
+        });
+        let sends = join_all(sends.collect::<Vec<_>>());
+        Ok(Box::pin(async move {
+            let runs = sends.await;
+            drop(holds);
+            if runs.iter().all(|(_, result)| result.is_ok()) {
+                return Ok(());
+            }
+            Error::batch(
+                runs.into_iter().flat_map(|(count, run)| Error::each(run, count)).collect(),
+            )
+        }))
+    }
+
+    async fn begin_large(&mut self, parcel: &Parcel) -> Result<Option<u64>> {
+        match self.site.producer.upload_status(&self.connection, &self.id_of(parcel)).await {
+            Ok(upload) => Ok((!upload.finished).then_some(upload.committed_size)),
+            Err(unknown) if unknown.reason() == Reason::NotFound => Ok(Some(0)),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    async fn finish_large(&mut self, parcel: Parcel, frames: Frames) -> Result<()> {
+        let resumable = self.connection.bodies.is_some();
+        let upload_id = if resumable { self.id_of(&parcel) } else { String::new() };
+        let Parcel { destination, message, .. } = parcel;
+        let open = Open { destination, message, upload_id, ..Default::default() };
+        self.site.producer.upload(&self.connection, open, frames).await.map(drop)
+    }
+}
+
+/// Reads a stored body from `offset` on.
+pub fn read(bodies: Arc<Bodies>, budget: Budget, message: Message, offset: u64) -> Frames {
+    let frames = try_stream! {
+        let options = ReadOptions { offset, chunk_size: 0, read_timeout: READ_TIMEOUT };
+        let mut reader = body::read(Some(&bodies), &budget, &message, options).await?;
+        loop {
+            match reader.next().await? {
+                Piece::Chunk { offset, data } => yield Frame::Chunk(Chunk { offset: Some(offset), data }),
+                Piece::End { crc32c, .. } => {
+                    yield Frame::Finish(Finish { crc32c: Some(crc32c) });
+                    break;
+                }
+            }
+        }
+    };
+    frames.boxed()
+}
