@@ -171,7 +171,7 @@ impl Agent {
         let mut record = self.desk.lock().record.clone();
         check_etag(etag, &record.etag)?;
         let given = change(record.settings.clone().unwrap_or_default())?;
-        if given != self.applicable(given.clone()) {
+        if self.spool.get().is_none() && given != self.applicable(given.clone()) {
             return Err(self.does_not_send().at("settings"));
         }
         let settings = Settings::new(&given, self.site.budget.bytes());

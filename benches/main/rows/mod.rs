@@ -2,6 +2,7 @@
 
 mod broker;
 mod download;
+mod forwarding;
 mod growth;
 mod memory;
 mod providers;
@@ -22,6 +23,7 @@ pub static ROWS: &[Row] = &[
     providers::ROW,
     download::ROW,
     upload::ROW,
+    forwarding::ROW,
     memory::ROW,
     growth::ROW,
 ];

@@ -1,5 +1,6 @@
 //! triggerd in its own process, and lean clients for it.
 
+mod agent;
 pub mod queue;
 pub mod stream;
 pub mod trigger;
@@ -32,7 +33,7 @@ const CONSUMER: &str = "bench";
 pub struct Server {
     pub process: Process,
     pub channel: Channel,
-    address: Address,
+    pub address: Address,
     window: u32,
     /// Last, so that it outlives the process.
     dir: TempDir,
@@ -46,9 +47,13 @@ impl Server {
 
     /// With another broker as its default connection.
     pub async fn connected(options: &Options, broker: &Url) -> Result<Self> {
+        Self::configured(options, &format!("{{url: '{broker}'}}")).await
+    }
+
+    async fn configured(options: &Options, connection: &str) -> Result<Self> {
         let dir = options.private_dir()?;
         let config = dir.path().join("triggerd.yaml");
-        fs::write(&config, format!("connections: {{default: {{url: '{broker}'}}}}\n"))?;
+        fs::write(&config, format!("connections: {{default: {connection}}}\n"))?;
         let mut command = serve(dir.path());
         command.arg("--config").arg(config);
         Self::run(command, dir, options.window).await

@@ -43,7 +43,6 @@ pub struct Broker {
 }
 
 impl Home {
-    #[expect(clippy::zombie_processes, reason = "it outlives this program")]
     fn new(name: &'static str) -> Self {
         let dir = tempfile::tempdir().unwrap().keep();
         let mut command = Command::new("sh");

@@ -10,6 +10,7 @@ macro_rules! on_each_broker {
                 outages::a_trigger_made_while_the_broker_is_down_shows_why_and_recovers
                 outages::twenty_triggers_outlast_five_restarts_and_leak_nothing
                 outages::a_slow_handler_keeps_its_message_until_its_sidecar_dies
+                forwarding::stored_messages_reach_the_broker_over_a_breaking_link
                 outages::tls_and_credentials_come_from_the_configuration
             );
         }

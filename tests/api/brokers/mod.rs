@@ -12,6 +12,7 @@ mod every;
 mod kafka;
 #[cfg(feature = "nats")]
 mod nats;
+mod forwarding;
 mod outages;
 mod portable;
 #[cfg(feature = "rabbitmq")]
