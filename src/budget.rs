@@ -66,9 +66,12 @@ impl Charge {
     /// How many more bytes this holder should take. It never gets more than half of what the
     /// others leave, so a stalled one cannot use up the budget.
     pub fn allowance(&self) -> usize {
-        let used = self.budget.outgoing.load(Ordering::Relaxed);
-        let free = self.budget.half.saturating_sub(used);
-        free.saturating_sub(self.bytes) / 2
+        self.free().saturating_sub(self.bytes) / 2
+    }
+
+    /// What no holder has taken.
+    pub fn free(&self) -> usize {
+        self.budget.half.saturating_sub(self.budget.outgoing.load(Ordering::Relaxed))
     }
 
     pub fn set(&mut self, bytes: usize) {

@@ -31,7 +31,8 @@ impl SlowLink {
         let accepting = tokio::spawn(async move {
             let mut directions = JoinSet::new();
             loop {
-                let (client, server) = (listener.accept().await?.0, TcpStream::connect(&target).await?);
+                let (client, server) =
+                    (listener.accept().await?.0, TcpStream::connect(&target).await?);
                 client.set_nodelay(true).and(server.set_nodelay(true))?;
                 let (client, server) = (client.into_split(), server.into_split());
                 directions.spawn(carry(client.0, server.1, round_trip / 2));

@@ -61,7 +61,13 @@ impl ToBroker {
             destinations.push(same.map_or_else(|| Destination::parse_field(&destination), Ok)?);
             messages.push(message.unwrap_or_default());
         }
-        let mut staged = self.site.producer.stage(&self.connection, messages).await?;
+        let (mut staged, mut messages) = (Staged::default(), messages.into_iter());
+        for run in runs(&destinations).collect::<Vec<_>>() {
+            let batch = messages.by_ref().take(run.len()).collect();
+            let mut part = self.site.producer.stage(&self.connection, &run[0], batch).await?;
+            staged.messages.append(&mut part.messages);
+            staged.holds.append(&mut part.holds);
+        }
         for (message, id) in staged.messages.iter_mut().zip(ids) {
             message.set_property(DUPLICATE_ID, Value::StringValue(id));
         }
@@ -78,7 +84,7 @@ impl Route for ToBroker {
     async fn start(&mut self, parcels: Vec<Parcel>) -> Result<Confirmation> {
         let (destinations, Staged { messages, holds }) = self.stage(parcels).await?;
         let mut messages = messages.into_iter();
-        let sends = destinations.chunk_by(|a, b| a == b).map(|run| {
+        let sends = runs(&destinations).map(|run| {
             let count = run.len();
             let sent =
                 self.connection.provider.send(&run[0], messages.by_ref().take(count).collect());
@@ -112,6 +118,10 @@ impl Route for ToBroker {
         let open = Open { destination, message, upload_id, ..Default::default() };
         self.site.producer.upload(&self.connection, open, frames).await.map(drop)
     }
+}
+
+fn runs(destinations: &[Destination]) -> impl Iterator<Item = &[Destination]> {
+    destinations.chunk_by(|a, b| a == b)
 }
 
 /// Reads a stored body from `offset` on.

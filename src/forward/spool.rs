@@ -128,10 +128,11 @@ impl Agent {
             return Err(Reason::Unsupported.because(message).at("open.live"));
         }
         let headers = open.message.clone().filter(|_| sends).unwrap_or_default();
+        let to = Destination::parse_field(&open.destination).map_err(|error| error.at("open"))?;
         let (agent, mut end) = (self.clone(), 0);
         let check = move |body: u64| {
             let Some(spool) = agent.spool.get() else { return Ok(()) };
-            spool.check_fit(&headers, body)?;
+            spool.check_fit(&to, &headers, body)?;
             agent.check(&agent.desk.lock(), &[parcel::size(&headers).saturating_add(body)])
         };
         check(0)?;
@@ -170,7 +171,7 @@ impl Agent {
         mut messages: Vec<Message>,
     ) -> Result<(Confirmation, Vec<u64>, u64)> {
         let spool = self.spool.get().ok_or_else(Error::shutting_down)?;
-        messages.iter().try_for_each(|m| spool.check_fit(m, parcel::body_size(m)))?;
+        messages.iter().try_for_each(|m| spool.check_fit(to, m, parcel::body_size(m)))?;
         let sizes: Vec<_> = messages.iter().map(parcel::size).collect();
         self.with_books(|desk| {
             self.check(desk, &sizes)?;
@@ -230,9 +231,9 @@ impl Agent {
 
 impl Spool {
     /// What the far broker could never take is refused while its sender still listens.
-    fn check_fit(&self, message: &Message, body: u64) -> Result<()> {
+    fn check_fit(&self, to: &Destination, message: &Message, body: u64) -> Result<()> {
         match &self.outgoing.far {
-            Far::Broker(broker) => producer::check_size(broker, message, body),
+            Far::Broker(broker) => producer::check_size(broker, to, message, body),
             Far::Peer { .. } => Ok(()),
         }
     }

@@ -22,8 +22,8 @@ pub use crate::proto::{Message, property_value::Kind as Value};
 
 /// Properties whose names start with this are the server's own.
 pub const RESERVED_PREFIX: &str = "triggerd_";
-/// A provider that [deduplicates](crate::provider::Capabilities::deduplicates) takes this property
-/// off a message, and gives its text to the broker as the duplicate id.
+/// A provider that [deduplicates](crate::provider::Capabilities::deduplicates) gives this
+/// property's text to the broker as the message's duplicate id.
 pub const DUPLICATE_ID: &str = "triggerd_duplicate_id";
 /// A larger body is read as a stream.
 pub const MAX_INLINE_BODY: usize = 3 << 20;

@@ -5,7 +5,10 @@ use prost_types::Timestamp;
 use crate::{
     connection::Connection,
     error::{Error, Reason, Result, quote},
-    message::{self, DEFAULT_PRIORITY, MAX_INLINE_BODY, MAX_SENT_BODY, Message, RESERVED_BYTES},
+    message::{
+        self, DEFAULT_PRIORITY, Destination, MAX_INLINE_BODY, MAX_SENT_BODY, Message,
+        RESERVED_BYTES,
+    },
     provider::{Capabilities, MAX_EXPANSION},
 };
 
@@ -58,19 +61,26 @@ impl<'a> Fit<'a> {
         Ok(room.min(self.max_body))
     }
 
-    /// Whether the body must go to the store; an error if there is none.
-    pub fn needs_store(&self, message: &Message, weight: usize) -> Result<bool> {
-        let body = message.body.len();
-        if body + (weight - body) * MAX_EXPANSION <= self.room().min(self.max_body) {
+    /// Whether a body of this size must go to the store; an error if it cannot. `headers` is the
+    /// message's weight without its body.
+    pub fn needs_store(
+        &self,
+        to: &Destination,
+        message: &Message,
+        body: u64,
+        headers: usize,
+    ) -> Result<bool> {
+        let most = body.saturating_add((headers * MAX_EXPANSION) as u64);
+        if most <= self.room().min(self.max_body) as u64 {
             return Ok(false);
         }
         let limit = self.inline_limit(message)?;
-        match body > limit {
-            true if self.connection.bodies.is_none() => {
-                Err(too_large(self.connection, limit).at("body"))
-            }
-            oversized => Ok(oversized),
-        }
+        let storable = match &self.connection.bodies {
+            _ if body <= limit as u64 => return Ok(false),
+            Some(_) => self.connection.check_retention(to),
+            None => Err(too_large(self.connection, limit)),
+        };
+        storable.map(|()| true).map_err(|error| error.at("body"))
     }
 
     fn room(&self) -> usize {
@@ -79,15 +89,14 @@ impl<'a> Fit<'a> {
 }
 
 /// Refuses a message with a body of this size if the connection has no way to carry it.
-pub fn check_size(connection: &Connection, message: &Message, body: u64) -> Result<()> {
-    let fit = Fit::of(connection);
-    let most =
-        body.saturating_add(((message.weight() - message.body.len()) * MAX_EXPANSION) as u64);
-    if connection.bodies.is_some() || most <= fit.room().min(fit.max_body) as u64 {
-        return Ok(());
-    }
-    let limit = fit.inline_limit(message)?;
-    if body > limit as u64 { Err(too_large(connection, limit).at("body")) } else { Ok(()) }
+pub fn check_size(
+    connection: &Connection,
+    to: &Destination,
+    message: &Message,
+    body: u64,
+) -> Result<()> {
+    let headers = message.weight() - message.body.len();
+    Fit::of(connection).needs_store(to, message, body, headers).map(drop)
 }
 
 pub(super) fn too_large(connection: &Connection, limit: usize) -> Error {

@@ -33,6 +33,7 @@ pub struct Sending {
 }
 
 /// Messages that are ready for a provider. Keep the holds until it has confirmed them.
+#[derive(Default)]
 pub struct Staged {
     pub messages: Vec<Message>,
     pub holds: Vec<BodyHold>,
@@ -108,8 +109,8 @@ fn check(connection: &Connection, to: &Destination, messages: &mut [Message]) ->
         fit.prepare(message, now).map_err(place)?;
         let weight = message.weight();
         checked.weight += weight;
-        if fit.needs_store(message, weight).map_err(place)? {
-            connection.check_retention(to).map_err(|error| place(error.at("body")))?;
+        let body = message.body.len();
+        if fit.needs_store(to, message, body as u64, weight - body).map_err(place)? {
             checked.oversized.push(index);
         }
     }

@@ -51,9 +51,12 @@ impl Producer {
             allowed => allowed.err().map(|refusal| (spec.inline_limit as u64, refusal)),
         };
         if spec.name.is_some() || spec.live {
-            let what = if spec.live { "a live upload" } else { "an upload with an upload_id" };
+            let (what, field) = match spec.live {
+                true => ("a live upload", "open.live"),
+                false => ("an upload with an upload_id", "open.upload_id"),
+            };
             let bodies = connection.bodies.as_ref();
-            let bodies = bodies.ok_or_else(|| fit::needs_store(connection, what))?;
+            let bodies = bodies.ok_or_else(|| fit::needs_store(connection, what).at(field))?;
             let upload = bodies.open_upload(spec).await?;
             let frames = Frames::new(frames, upload.start(), ceiling);
             return relay(frames, upload).await;
@@ -157,11 +160,14 @@ async fn gather(
             }
             Step::Data(data) => {
                 let size = body.len() + data.len();
-                if size > inline_limit || (size > SMALL_BODY && data.len() > charge.allowance()) {
+                // With nowhere else to go, a body that fits the broker may take all that is free.
+                let spare =
+                    if connection.bodies.is_some() { charge.allowance() } else { charge.free() };
+                if size > inline_limit || (size > SMALL_BODY && data.len() > spare) {
                     return Ok(Gathered::Beginning([body.into(), data]));
                 }
                 body.extend_from_slice(&data);
-                charge.set(body.capacity());
+                charge.set(body.len());
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Store-and-forward through outages, crashes and restores.
 
-use std::{collections::BTreeSet, process::Command};
+use std::process::Command;
 
 use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -51,7 +51,7 @@ impl Weekend {
     }
 
     /// A link that breaks after a part of the whole, many times and also within the large message.
-    pub async fn link(&self, target: std::net::SocketAddr) -> Relay {
+    async fn link(&self, target: std::net::SocketAddr) -> Relay {
         let (mut random, most) = (StdRng::seed_from_u64(1), (self.large_mib * MIB / 3) as u64);
         Relay::with_limits(0, target, move || random.random_range(100..most)).await
     }
@@ -94,11 +94,6 @@ impl Weekend {
         let mut all: Vec<_> = (0..self.count).map(Some).collect();
         all.insert(self.count / 2, None);
         all
-    }
-
-    /// Whether each message is there, however often.
-    pub fn is_covered_by(&self, arrived: Vec<Option<usize>>) -> bool {
-        BTreeSet::from_iter(arrived) == BTreeSet::from_iter(self.in_order())
     }
 
     async fn to_another_triggerd(&self) {

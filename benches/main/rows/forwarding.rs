@@ -81,7 +81,8 @@ fn checks() -> Vec<Check> {
     let against_sending = |work, far_side: &str| {
         Check::ratio(&figure(work, far_side), &figure("Send to", far_side), AtLeast(0.8))
     };
-    let far_sides = [NEAR, FAR].map(String::from).into_iter().chain(BROKERS.map(|b| b.0.to_string()));
+    let far_sides =
+        [NEAR, FAR].map(String::from).into_iter().chain(BROKERS.map(|b| b.0.to_string()));
     let drains = far_sides.map(|far_side| against_sending("Drain to", &far_side));
     [against_sending("Accept for", NEAR)].into_iter().chain(drains).collect()
 }

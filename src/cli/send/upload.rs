@@ -68,6 +68,7 @@ pub async fn send(client: &Client, args: &Args, mut input: Input) -> Result<()> 
             input: &mut input,
             retry: client.retry(args.retry.retry_for),
             durable: 0,
+            needs_id: upload_id.is_some(),
         };
         match upload.run().await {
             Ok(id) => {
@@ -86,6 +87,9 @@ pub async fn send(client: &Client, args: &Args, mut input: Input) -> Result<()> 
 
 /// `None` if the server does not know the upload.
 async fn status(client: &Client, open: &Open) -> Result<Option<GetUploadResponse>> {
+    if open.upload_id.is_empty() {
+        return Ok(None);
+    }
     let request =
         GetUploadRequest { connection: open.connection.clone(), upload_id: open.upload_id.clone() };
     match client.producer().get_upload(request).await.map_err(Failure::from) {
@@ -111,6 +115,8 @@ struct Upload<'a> {
     retry: Retry,
     /// The most that the server has reported durable.
     durable: u64,
+    /// The user chose the upload id.
+    needs_id: bool,
 }
 
 impl Upload<'_> {
@@ -123,7 +129,12 @@ impl Upload<'_> {
                 Err(failure) => failure,
             };
             demanded = None;
-            if failure.is(Reason::WrongOffset) {
+            let keeps_no_uploads = failure.is(Reason::Unsupported)
+                && failure.metadata("field").is_some_and(|field| field == "open.upload_id");
+            if keeps_no_uploads && !self.needs_id {
+                // It may still fit the broker.
+                self.open.upload_id.clear();
+            } else if failure.is(Reason::WrongOffset) {
                 demanded = failure.metadata("offset").and_then(|offset| offset.parse().ok());
                 self.retry.pause(failure).await?;
             } else {

@@ -80,6 +80,7 @@ impl Broker for Amqp {
             delays: jms,
             transactions: jms,
             listing: jms,
+            deduplicates: jms,
             ..Capabilities::PLAIN
         }
     }

@@ -107,7 +107,7 @@ impl Taker {
     fn pass_over(&self, id: u32) -> Result<()> {
         let (destination, largest) = (&self.spec.destination, self.peer.largest);
         let message = format!(
-            "a message in {destination} is over {largest} bytes; raise max_message_bytes to take it"
+            "a message in {destination} is over {largest} bytes; raise max_message_size to take it"
         );
         // RabbitMQ discards what is undeliverable here.
         if self.peer.dialect == Dialect::Rabbitmq {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::subject;
 use crate::{
     error::{Reason, Result},
-    message::{Destination, Message, time},
+    message::{DUPLICATE_ID, Destination, Message, time},
     provider::remote::text::Alphabet,
 };
 
@@ -43,14 +43,15 @@ pub fn header_bytes(message: &Message) -> usize {
     BLOCK_FRAMING + ALPHABET.size(message, LINE_FRAMING)
 }
 
-/// Headers and payloads, or a refusal of them all. None has a `Nats-Msg-Id`: ids may repeat, and
-/// the server would confirm the second message and drop it.
+/// Headers and payloads, or a refusal of them all. A message's id is not its `Nats-Msg-Id`: ids
+/// may repeat, and the server would confirm the second message and drop it.
 pub fn encode(messages: Vec<Message>, max_payload: usize) -> Result<Vec<(HeaderMap, Bytes)>> {
     let encode = |message: Message| {
         let (mut headers, mut size) = (HeaderMap::new(), BLOCK_FRAMING);
         ALPHABET.encode(&message, |name, value| {
             let value =
                 if name == REPLY_TO { native_address(&message, value) } else { value.into() };
+            let name = if name == DUPLICATE_ID { NATIVE_ID } else { name };
             size += name.len() + value.len() + LINE_FRAMING;
             headers.insert(name, &*value);
         });
@@ -61,7 +62,7 @@ pub fn encode(messages: Vec<Message>, max_payload: usize) -> Result<Vec<(HeaderM
         } else if total > max_payload {
             Err(Reason::LimitExceeded.because(format!(
                 "a message of {total} bytes is over the server's max_payload; set \
-                 max_message_bytes on the connection to {max_payload}"
+                 max_message_size on the connection to {max_payload}"
             )))
         } else {
             Ok((headers, message.body))

@@ -57,7 +57,12 @@ impl Broker for Nats {
     /// It names no lease, since a reader renews what it holds at its own consumer's pace.
     fn capabilities(&self) -> Capabilities {
         let max_message_bytes = self.settings.max_message_bytes.unwrap_or(USUAL_MESSAGE_BYTES);
-        Capabilities { max_message_bytes, namespaces: false, ..Capabilities::PLAIN }
+        Capabilities {
+            max_message_bytes,
+            namespaces: false,
+            deduplicates: true,
+            ..Capabilities::PLAIN
+        }
     }
 
     fn header_bytes(&self, message: &Message) -> usize {

@@ -171,7 +171,7 @@ impl Outlet {
                 Some(_)
                     if cause.to_string().contains(&format!("message size {size} is larger")) =>
                 {
-                    let text = format!("{cause}; set max_message_bytes to the broker's limit");
+                    let text = format!("{cause}; set max_message_size to the broker's limit");
                     Reason::LimitExceeded.because(text).at("body")
                 }
                 _ => unconfirmed(cause),

@@ -1,25 +1,23 @@
 //! Tests against real brokers. They are ignored by default; `scripts/broker` installs the servers.
 
+#[cfg(feature = "amqp")]
+mod amqp;
 mod bodies;
 #[cfg(feature = "redis")]
 mod bodies_shared;
 mod bodies_stores;
-#[cfg(feature = "amqp")]
-mod amqp;
 mod broker;
 mod every;
+mod forwarding;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "nats")]
 mod nats;
-mod forwarding;
 mod outages;
 mod portable;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
-mod relay;
-#[cfg(feature = "redis")]
-mod redis;
 pub mod relay;
+mod table;

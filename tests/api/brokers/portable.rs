@@ -1,9 +1,13 @@
 //! The same application on every broker: tests of the API, run again with only the URL changed.
 
 use tokio::process::Command;
+use triggerd::message::random_token;
 
 use super::broker::Broker;
-use crate::harness::BROKER_VARIABLE;
+use crate::{
+    cli::{MIB, Shell, assert_same, noise},
+    harness::{BROKER_VARIABLE, Server},
+};
 
 const TESTS: &[&str] = &[
     "consumers::prefetch_follows_count_and_threshold_changes_live_and_is_given_back",
@@ -28,4 +32,20 @@ pub async fn the_api_behaves_as_on_the_embedded_broker(name: &'static str) {
         }
     }
     assert!(failed.is_empty(), "{failed:#?}");
+}
+
+pub async fn a_file_that_fits_the_broker_needs_no_body_store(name: &'static str) {
+    let broker = Broker::take(name).await;
+    let server =
+        Server::with_config(&format!("connections: {{default: {}}}", broker.connection())).await;
+    let (shell, queue) = (Shell::at(&server.address), random_token());
+    let content = noise(1, if matches!(name, "kafka" | "nats") { 900_000 } else { 15 * MIB });
+    shell.write("sent", &content);
+    shell.text(&format!("send {queue} sent")).await;
+    shell.text(&format!("receive {queue} -o received")).await;
+    assert_same(&shell.read("received"), &content);
+    if name != "nats" {
+        shell.write("huge", noise(1, 17 * MIB));
+        shell.run(&format!("send {queue} huge")).await.fails(1, "body_store");
+    }
 }

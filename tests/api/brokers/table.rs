@@ -37,7 +37,10 @@ fn described(can: Capabilities) -> Vec<(String, String)> {
     ];
     let mib = (can.max_message_bytes.min(MAX_SENT_BODY) as f64 / f64::from(1 << 20)).round();
     let answers = abilities.map(|(row, able)| (row.into(), if able { "yes" } else { "no" }.into()));
-    answers.into_iter().chain([("Largest inline body, about (MiB)".into(), mib.to_string())]).collect()
+    answers
+        .into_iter()
+        .chain([("Largest inline body, about (MiB)".into(), mib.to_string())])
+        .collect()
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use prost_types::Timestamp;
 
 use super::{value::Item, *};
 use crate::{
-    message::{Message, RESERVED_PREFIX, Value, time},
+    message::{DUPLICATE_ID, Message, RESERVED_PREFIX, Value, time},
     proto::DeliveryMode,
     provider::amqp::address::Address,
 };
@@ -109,6 +109,7 @@ fn write_application_properties(message: &Message, out: &mut Vec<u8>) {
     let names: Vec<Cow<str>> = (message.properties.keys())
         .map(|name| match name.starts_with(ORDER_PREFIX) {
             true => format!("{RESERVED_PREFIX}{name}").into(),
+            false if name == DUPLICATE_ID => BROKER_DUPLICATE_ID.into(),
             false => name.into(),
         })
         .collect();

@@ -50,3 +50,4 @@ const JAVA_OBJECT: &str = "application/x-java-serialized-object";
 /// Artemis obeys properties with this prefix, and might then drop a message that it confirms: a
 /// dead letter that repeats an `_AMQ_DUPL_ID`, say. They travel behind the reserved prefix.
 const ORDER_PREFIX: &str = "_AMQ";
+const BROKER_DUPLICATE_ID: &str = "_AMQ_DUPL_ID";

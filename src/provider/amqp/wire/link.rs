@@ -77,7 +77,7 @@ impl Outbound {
         if size > largest {
             return Err(Reason::LimitExceeded.because(format!(
                 "the message takes {size} bytes and the broker allows {largest}; set \
-                 max_message_bytes on the connection"
+                 max_message_size on the connection"
             )));
         }
         let mut message = Some((payload, state));
