@@ -19,7 +19,7 @@ use crate::{
     provider::{Credit, Received, Settlement, Tag},
 };
 
-/// A taker pauses for a moment whenever its window is full. Only after this long is the broker
+/// A busy taker pauses for a moment whenever its window is full. Only after this long is the broker
 /// told, and given back what nobody fetched.
 const REST_AFTER: Duration = Duration::from_millis(250);
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
@@ -39,6 +39,8 @@ pub(super) struct Pump {
     hinted: bool,
     /// The broker may still be sending.
     awake: bool,
+    /// The last fetch was empty.
+    found_nothing: bool,
     rest_at: Option<Instant>,
     confirming: FuturesOrdered<BoxFuture<'static, (Result<()>, Vec<Answer>)>>,
 }
@@ -55,6 +57,7 @@ impl Pump {
             granted: 0,
             hinted: false,
             awake: false,
+            found_nothing: true,
             rest_at: None,
             confirming: FuturesOrdered::new(),
         }
@@ -110,6 +113,9 @@ impl Pump {
             Command::Wait(count, answer) => {
                 if count > 0 {
                     self.rest_at = None;
+                } else if self.awake && self.found_nothing {
+                    // It has stopped waiting, and must leave new messages to its competitors.
+                    self.rest().await?;
                 } else if self.awake {
                     self.rest_at.get_or_insert_with(|| Instant::now() + REST_AFTER);
                 }
@@ -184,6 +190,7 @@ impl Pump {
             let count = fetched.len();
             more = self.stock.handle_arrivals(fetched) >= round.bytes || count >= round.count;
         }
+        self.found_nothing = !self.stock.has_arrivals();
         Ok(self.stock.take(credit))
     }
 
