@@ -28,7 +28,7 @@ impl Pace {
     /// Each call is slow and may be billed, and many can run at once.
     pub const SHARED: Self = Self {
         read_ahead: 8,
-        write_bytes: 8 << 20,
+        write_bytes: 4 << 20,
         linger: Duration::from_millis(50),
         heartbeat: Some(Duration::from_secs(60)),
         sweep_interval: Duration::from_secs(30 * 60),

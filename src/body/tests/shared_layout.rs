@@ -10,7 +10,11 @@ proptest! {
 
     #[test]
     fn an_upload_that_moves_between_servers_reads_back_from_any_offset(
-        size in prop_oneof![0..2 * INLINE_LIMIT, 0..9 * BLOCK, (1..40usize).prop_map(|n| n * BLOCK)],
+        size in prop_oneof![
+            0..2 * INLINE_LIMIT,
+            0..9 * BLOCK,
+            (1..40usize).prop_map(|blocks| blocks * BLOCK),
+        ],
         chunks in 1..20usize,
         live: bool,
         repeats: bool,
@@ -39,7 +43,8 @@ proptest! {
             let (message, start) = (servers[1].only_message(), start.index(size + 1));
             assert_eq!(message.id, id);
             servers[1].budget = Budget::new(budget);
-            let (mut reader, mut rest) = (servers[1].reader(&message, start).await.unwrap(), vec![]);
+            let mut reader = servers[1].reader(&message, start).await.unwrap();
+            let mut rest = Vec::new();
             assert_eq!(drain(&mut reader, &mut rest).await.unwrap(), Extent::of(&data));
             assert!(rest == data[start..]);
         });
@@ -51,15 +56,18 @@ proptest! {
             let ([writer, reader], data) = (Rig::sharing(), noise(5 * BLOCK + 9));
             let message = writer.stored(&data).await;
             let names = [writer.objects.names("parts/"), writer.objects.names("bodies/")].concat();
-            let (mut content, version) = writer.objects.objects.lock().remove(object.get(&names)).map(|(data, version)| (data.to_vec(), version)).unwrap();
+            let name = object.get(&names).clone();
+            let (content, version) = writer.objects.objects.lock().remove(&name).unwrap();
+            let mut content = content.to_vec();
             let place = place.index(content.len());
             if harm == 0 { content.truncate(place) } else { content[place] ^= 1 }
             if harm < 2 {
-                writer.objects.objects.lock().insert(object.get(&names).clone(), (content.into(), version));
+                writer.objects.objects.lock().insert(name, (content.into(), version));
             }
             // Without read-ahead, every block's checksum is used.
             let (reader, mut received) = (Rig { budget: Budget::new(0), ..reader }, Vec::new());
-            let outcome = async { drain(&mut reader.reader(&message, 0).await?, &mut received).await };
+            let outcome =
+                async { drain(&mut reader.reader(&message, 0).await?, &mut received).await };
             assert_eq!(reason(outcome.await), Reason::BodyLost);
             assert!(data.starts_with(&received));
         });
