@@ -8,6 +8,7 @@ lint:
   # Standard methods return the resource itself, as Google's AIPs 131 to 134 ask.
   ignore_only:
     RPC_REQUEST_RESPONSE_UNIQUE: &resource_services
+      - proto/triggerd/v1/agent.proto
       - proto/triggerd/v1/consumer.proto
       - proto/triggerd/v1/destination.proto
       - proto/triggerd/v1/trigger_service.proto
