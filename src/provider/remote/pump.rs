@@ -39,8 +39,6 @@ pub(super) struct Pump {
     hinted: bool,
     /// The broker may still be sending.
     awake: bool,
-    /// The last fetch was empty.
-    found_nothing: bool,
     rest_at: Option<Instant>,
     confirming: FuturesOrdered<BoxFuture<'static, (Result<()>, Vec<Answer>)>>,
 }
@@ -57,7 +55,6 @@ impl Pump {
             granted: 0,
             hinted: false,
             awake: false,
-            found_nothing: true,
             rest_at: None,
             confirming: FuturesOrdered::new(),
         }
@@ -113,7 +110,7 @@ impl Pump {
             Command::Wait(count, answer) => {
                 if count > 0 {
                     self.rest_at = None;
-                } else if self.awake && self.found_nothing {
+                } else if self.granted > 0 {
                     // It has stopped waiting, and must leave new messages to its competitors.
                     self.rest().await?;
                 } else if self.awake {
@@ -190,7 +187,6 @@ impl Pump {
             let count = fetched.len();
             more = self.stock.handle_arrivals(fetched) >= round.bytes || count >= round.count;
         }
-        self.found_nothing = !self.stock.has_arrivals();
         Ok(self.stock.take(credit))
     }
 

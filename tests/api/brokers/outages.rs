@@ -95,7 +95,8 @@ pub async fn twenty_triggers_outlast_five_restarts_and_leak_nothing(name: &'stat
     let mut broker = Broker::take_empty(name).await;
     let (relay, url) = broker.relay(broker.settings("URL").url).await;
     let server = sidecar(&format!("{{url: '{url}', lease: {LEASE:?}}}")).await;
-    let source = |n: usize| if n % 2 == 0 { format!("q{n}") } else { format!("topic://t{n}") };
+    let source =
+        |n: usize| if n.is_multiple_of(2) { format!("q{n}") } else { format!("topic://t{n}") };
     for n in 0..20 {
         server.create_trigger(trigger(&format!("t{n}"), &[&source(n)], "s")).await.unwrap();
     }
@@ -122,9 +123,13 @@ pub async fn twenty_triggers_outlast_five_restarts_and_leak_nothing(name: &'stat
             owed.remove(body(&worker.succeed().await.deliveries[0]));
         }
     }
+    // RabbitMQ does not show a topic's subscriptions.
+    let lists = name != "rabbitmq";
     let drained = async {
-        for n in 0..20 {
-            server.await_depth(&source(n), 0).await;
+        for n in 0..20usize {
+            if lists || n.is_multiple_of(2) {
+                server.await_depth(&source(n), 0).await;
+            }
             let status =
                 async || server.trigger_status(&format!("t{n}")).await.receivers[0].clone();
             eventually(async || (status().await.in_flight == 0).then_some(())).await;
@@ -134,9 +139,11 @@ pub async fn twenty_triggers_outlast_five_restarts_and_leak_nothing(name: &'stat
         () = drained => {}
         () = async { loop { worker.succeed().await; } } => {}
     }
-    let topic = GetDestinationRequest { destination: source(1), ..Default::default() };
-    let topic = server.destinations().get_destination(topic).await.unwrap().into_inner();
-    assert_eq!(topic.durable_subscriptions.len(), 1, "{topic:?}");
+    if lists {
+        let topic = GetDestinationRequest { destination: source(1), ..Default::default() };
+        let topic = server.destinations().get_destination(topic).await.unwrap().into_inner();
+        assert_eq!(topic.durable_subscriptions.len(), 1, "{topic:?}");
+    }
     eventually(async || (relay.open_connections().await <= connections[0]).then_some(())).await;
 }
 
