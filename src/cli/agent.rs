@@ -114,7 +114,11 @@ impl Row for Agent {
         let status = self.status.clone().unwrap_or_default();
         let paused = status.paused().map(|activity| format!("{activity:?}").to_lowercase());
         let age = status.oldest_age.map(|age| Duration::from_secs(age.seconds.unsigned_abs()));
-        let note = if status.sending { brief(&status.last_error) } else { "only receives" };
+        let note = match brief(&status.last_error) {
+            _ if !status.sending => "only receives".to_owned(),
+            error if error.is_empty() || status.next_retry_time.is_some() => error.to_owned(),
+            error => format!("earlier: {error}"),
+        };
         vec![
             self.name.clone(),
             paused.collect::<Vec<_>>().join(","),
@@ -124,7 +128,7 @@ impl Row for Agent {
             status.forwarded.to_string(),
             status.received.to_string(),
             time(status.next_retry_time),
-            note.to_owned(),
+            note,
         ]
     }
 }

@@ -119,6 +119,9 @@ impl Agent {
             record.set_settings(configured.clone());
             record.configured = configured;
         }
+        if record.configured.is_none() {
+            record.paused.retain(|&activity| activity == i32::from(AgentActivity::Receiving));
+        }
         record.paging_directory = paging_directory;
         if record.configured.is_some() && record.sender.is_empty() {
             record.sender = random_token();

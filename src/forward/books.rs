@@ -42,7 +42,7 @@ impl Books {
             ("bytes", settings.bytes.maximum, self.bytes, bytes),
         ];
         for (unit, maximum, waiting, more) in quotas {
-            let Some(maximum) = maximum.filter(|&maximum| waiting + more > maximum) else {
+            let Some(maximum) = maximum.filter(|&most| waiting.saturating_add(more) > most) else {
                 continue;
             };
             // Waiting cannot help what would not fit an empty quota.

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, StreamExt, stream::FuturesOrdered};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream::FuturesOrdered};
 use tokio::{sync::watch, task::JoinHandle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     backoff::sleep_until_some,
-    error::{Error, Result},
+    error::{Error, Reason, Result},
     message::{MAX_BATCH, dead_letter::Cause, time},
     proto::{
         AgentActivity, AgentStatus, DeadLetterReason, FailurePolicy, Guarantee,
@@ -34,6 +34,8 @@ const LANDING_LIMIT: Duration = Duration::from_secs(1);
 pub async fn run(agent: &Arc<Agent>, spool: &Spool, stop: &CancellationToken) {
     let mut changes = agent.changes.subscribe();
     let mut pace = Pace { retries: 0, window_limit: MAX_BATCH, reported: String::new() };
+    // Quotas and thresholds apply during a pause too. The first attempt reports a failure.
+    stop.run_until_cancelled(agent.count(spool)).await;
     loop {
         let resumed = changes.wait_for(|_| !agent.pauses(AgentActivity::Forwarding));
         let Some(Ok(requests)) = stop.run_until_cancelled(resumed).await.map(|r| r.map(|r| *r))
@@ -95,6 +97,7 @@ async fn attempt(
         gathered_bytes: 0,
         windows: FuturesOrdered::new(),
         flying_bytes: 0,
+        disposing: None,
         revisit_at: None,
     };
     let (ended, limit) = tokio::select! {
@@ -103,8 +106,14 @@ async fn attempt(
         ended = attempt.forward(agent.changes.subscribe()) => (ended, None),
     };
     // What the far side confirms meanwhile need not be sent again.
+    let landing = async {
+        while attempt.windows.next().await.is_some() {}
+        if let Some(task) = attempt.disposing.take() {
+            let _ = task.await;
+        }
+    };
     tokio::select! {
-        () = async { while attempt.windows.next().await.is_some() {} } => {}
+        () = landing => {}
         () = sleep_until_some(limit) => {}
         () = stop.cancelled(), if limit.is_none() => {}
     }
@@ -122,6 +131,8 @@ struct Attempt<'a> {
     gathered_bytes: usize,
     windows: FuturesOrdered<JoinHandle<Landing>>,
     flying_bytes: usize,
+    /// A task, since a pause must not come between the error queue, the log and the books.
+    disposing: Option<JoinHandle<Result<bool>>>,
     /// When to try again the messages that could not be redirected, and are held meanwhile.
     revisit_at: Option<Instant>,
 }
@@ -200,7 +211,10 @@ impl Attempt<'_> {
     /// Deals with the first gathered messages that go the same way.
     async fn launch(&mut self, settings: &Settings) -> Going {
         let (now, expires) = (time::now_millis(), settings.expiry_policy != FailurePolicy::Forward);
-        let way = |p: &Parcel| (expires && p.has_expired(now), p.condemned, p.is_large());
+        // One that was condemned as expired stays so, whatever the policy has become.
+        let way = |p: &Parcel| {
+            ((expires || p.condemned) && p.has_expired(now), p.condemned, p.is_large())
+        };
         let first @ (expired, condemned, large) = way(&self.gathered[0]);
         let alike = self.gathered.iter().take_while(|parcel| way(parcel) == first).count();
         let mut parcels: Vec<_> = self.gathered.drain(..if large { 1 } else { alike }).collect();
@@ -258,12 +272,14 @@ impl Attempt<'_> {
         let (bodies, budget) = (self.spool.outgoing.bodies.clone(), self.agent.site.budget.clone());
         let (stored, parcel) = (parcel.message.clone(), parcel.into_proto());
         let route = self.route().await?;
-        match route.begin_large(&parcel).await? {
-            Some(offset) => {
-                route.finish_large(parcel, route::read(bodies, budget, stored, offset)).await
-            }
-            None => Ok(()),
-        }
+        let Some(offset) = route.begin_large(&parcel).await? else { return Ok(()) };
+        // Only a body that is lost here is the message's fault. One lost there is sent again.
+        let frames =
+            route::read(bodies, budget, stored, offset).map_err(|cause| match cause.reason() {
+                Reason::BodyLost => Reason::InvalidArgument.because(cause.to_string()),
+                _ => cause,
+            });
+        route.finish_large(parcel, frames.boxed()).await
     }
 
     async fn route(&mut self) -> Result<&mut Box<dyn Route>> {
@@ -300,21 +316,37 @@ impl Attempt<'_> {
     }
 
     async fn dispose(&mut self, parcels: Vec<Parcel>, cause: Cause) -> Result<()> {
-        let receipts: Vec<_> = parcels.iter().map(Parcel::receipt).collect();
-        // This is what condemns them, and it works on a full disk.
-        self.log.count_delivery(receipts.iter().map(|receipt| receipt.tag).collect()).await?;
-        if let Err(failure) = disposal::dispose(self.agent, self.spool, parcels, &cause).await {
-            self.agent.note_failure(&failure, None);
+        let task = tokio::spawn(condemn(self.agent.clone(), self.log.clone(), parcels, cause));
+        let gone = self.disposing.insert(task).await;
+        self.disposing = None;
+        if !gone.map_err(|_| Error::shutting_down())?? {
             let delay = self.agent.settings().retry_delay(0);
             self.revisit_at.get_or_insert(Instant::now() + delay);
-            return Ok(());
         }
-        let counter: Counter = match cause.reason {
-            DeadLetterReason::Expired => |status| &mut status.expired,
-            _ => |status| &mut status.refused,
-        };
-        remove(self.agent, &*self.log, receipts, counter).await
+        Ok(())
     }
+}
+
+/// Applies the policy to the parcels, and tells whether they have left the log.
+async fn condemn(
+    agent: Arc<Agent>,
+    log: Arc<dyn Subscription>,
+    parcels: Vec<Parcel>,
+    cause: Cause,
+) -> Result<bool> {
+    let spool = agent.spool.get().ok_or_else(Error::shutting_down)?;
+    let receipts: Vec<_> = parcels.iter().map(Parcel::receipt).collect();
+    // This is what condemns them, and it works on a full disk.
+    log.count_delivery(receipts.iter().map(|receipt| receipt.tag).collect()).await?;
+    if let Err(failure) = disposal::dispose(&agent, spool, parcels, &cause).await {
+        agent.note_failure(&failure, None);
+        return Ok(false);
+    }
+    let counter: Counter = match cause.reason {
+        DeadLetterReason::Expired => |status| &mut status.expired,
+        _ => |status| &mut status.refused,
+    };
+    remove(&agent, &*log, receipts, counter).await.map(|()| true)
 }
 
 type Counter = fn(&mut AgentStatus) -> &mut u64;

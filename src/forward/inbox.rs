@@ -19,7 +19,7 @@ use crate::{
     body::{self, Key},
     connection::Connection,
     error::{Confirmation, Error, Result, quote},
-    message::{Destination, Message},
+    message::{Destination, MAX_BATCH, Message},
     proto::{
         AgentActivity, Parcel,
         forward_request::Frame,
@@ -49,6 +49,10 @@ impl Agent {
         if Key::parse(&sender).is_none() {
             return Err(Error::invalid("hello.sender", "give 32 hexadecimal digits"));
         }
+        if self.desk.lock().record.sender == sender {
+            let message = "this connection forwards to itself; give its url another server";
+            return Err(Error::invalid("hello.sender", message));
+        }
         let ledger = self.site.senders.ledger(&self.site.local.provider, &sender);
         let connection = connection.for_sending().clone();
         let inbox = Arc::new(Inbox { agent: self.clone(), connection, sender, ledger, tasks });
@@ -67,7 +71,9 @@ impl Inbox {
             while let Some(frame) = frames.next().await.transpose()? {
                 self.check_running()?;
                 let taken = match frame {
-                    Frame::Window(window) => self.take_window(window.parcels).await,
+                    Frame::Window(window) if (1..=MAX_BATCH).contains(&window.parcels.len()) => {
+                        self.take_window(window.parcels).await
+                    }
                     Frame::Large(parcel) => match self.begin_large(&parcel).await {
                         Ok(Some(offset)) => {
                             yield Answer::ResumeOffset(offset);
@@ -86,7 +92,7 @@ impl Inbox {
                         }
                         other => other.map(drop),
                     },
-                    _ => Err(Error::invalid("frame", "give a window or a large message"))?,
+                    _ => Err(unexpected_frame())?,
                 };
                 let refused = taken.is_err();
                 yield self.answer(taken)?;
@@ -138,13 +144,14 @@ impl Inbox {
     fn take_window(self: &Arc<Self>, mut parcels: Vec<Parcel>) -> Confirmation {
         let inbox = self.clone();
         self.detach(async move {
+            let weight =
+                parcels.iter().flat_map(|parcel| &parcel.message).map(Message::weight).sum();
+            // Before the ledger, for which an upload waits with an admission of its own.
+            let _admission = inbox.agent.site.budget.admit(weight).await;
             let mut ledger = inbox.ledger.lock().await;
             let (mut marks, offered) = (ledger.marks().await?, parcels.len());
             parcels.retain(|parcel| marks.advance(parcel));
             let (mut route, fresh) = (inbox.route(inbox.connection.clone()), parcels.len());
-            let weight =
-                parcels.iter().flat_map(|parcel| &parcel.message).map(Message::weight).sum();
-            let _admission = inbox.agent.site.budget.admit(weight).await;
             if fresh > 0 && inbox.is_atomic() {
                 let (destinations, staged) = route.stage(parcels).await?;
                 let sends = destinations.into_iter().zip(staged.messages).collect();
@@ -198,6 +205,10 @@ impl Inbox {
         status.received += received as u64;
         status.duplicates += duplicates as u64;
     }
+}
+
+fn unexpected_frame() -> Error {
+    Error::invalid("frame", format!("give a large message, or a window of 1 to {MAX_BATCH}"))
 }
 
 /// The frames of one body, and then the call's other frames.

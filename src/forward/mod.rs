@@ -57,6 +57,5 @@ fn is_refusal(reason: Reason) -> bool {
             | Unsupported
             | NotFound
             | PermissionDenied
-            | BodyLost
     )
 }

@@ -36,8 +36,9 @@ pub async fn open(
     let wanted =
         |name: &str| config.connections.iter().find(|(Text(n), _)| n.0 == name).map(|c| c.1);
     for record in stored.values().filter(|record| record.configured.is_some()) {
-        if wanted(&record.name).and_then(paging_directory) != Some(record.paging_directory.clone())
-        {
+        let real = |paging: &str| home(dir, paging, &record.name).canonicalize().ok();
+        let new = wanted(&record.name).and_then(paging_directory);
+        if new.and_then(|paging| real(&paging)) != real(&record.paging_directory) {
             check_empty(dir, record).await?;
         }
     }

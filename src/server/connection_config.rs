@@ -146,7 +146,9 @@ impl BrokerUrl {
         let host = url.host().filter(|_| plain);
         let host =
             host.ok_or("write the URL as triggerd://host:port or triggerd://host:port/connection")?;
-        let address = Address::Tcp(format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT)));
+        let address = format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT));
+        let address =
+            address.parse().map_err(|_| "its host is no name in ASCII, nor an IP address")?;
         Ok(Self::Triggerd { address, connection: settings.path() })
     }
 }

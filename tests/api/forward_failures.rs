@@ -1,6 +1,6 @@
 //! Quotas, and messages that expire or are refused on their way.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use tonic::Code;
 use triggerd::proto::*;
@@ -163,4 +163,58 @@ async fn a_far_side_without_the_connection_is_no_fault_of_a_message() {
     edge.send("q", [message("kept")]).await;
     let status = edge.until(|status| status.last_error.contains("no connection \"typo\"")).await;
     assert_eq!((status.depth, status.refused), (1, 0));
+}
+
+#[tokio::test]
+async fn a_backlog_counts_against_a_new_quota_after_a_start_with_forwarding_paused() {
+    let (mut edge, _central) = Edge::paused("").await;
+    edge.send("q", [sized(100), sized(100)]).await;
+    edge.crash().await;
+    edge.until(|status| status.bytes == 200).await;
+    edge.tune(AgentSettings { bytes_maximum: Some(250), ..Default::default() }, &[]).await.unwrap();
+    assert_eq!(refusal(edge.try_send("q", vec![sized(100)]).await).1, "OVER_QUOTA");
+}
+
+#[tokio::test]
+async fn pauses_among_expiring_messages_leave_the_books_right() {
+    let settings = "time_to_live: 1ms, expiry_policy: discard, message_buffer_size: 0";
+    let (edge, _central) = Edge::paused(settings).await;
+    edge.send("q", vec![sized(10); 200]).await;
+    tokio::time::sleep(Duration::from_millis(10)).await;
+    for _ in 0..30 {
+        edge.unpause(AgentActivity::Forwarding).await;
+        edge.pause(AgentActivity::Forwarding).await;
+    }
+    assert_eq!(edge.flush().await.expired, 200);
+}
+
+#[tokio::test]
+async fn an_expired_message_that_waits_for_the_error_queue_never_meets_the_refusal_policy() {
+    let (edge, central) = Edge::paused("refusal_policy: discard").await;
+    let (store, away) = (edge.data_dir().join("bodies/bodies"), edge.dir.path().join("away"));
+    fs::rename(&store, &away).unwrap();
+    fs::write(&store, "").unwrap();
+    let stale = Message { expire_time: in_millis(0), ..carrying(&noise(4 * MIB)) };
+    edge.send("q", [stale, message("next")]).await;
+    edge.unpause(AgentActivity::Forwarding).await;
+    central.await_depth("q", 1).await;
+
+    let expiry_policy = FailurePolicy::Forward.into();
+    edge.tune(AgentSettings { expiry_policy, ..Default::default() }, &[]).await.unwrap();
+    fs::remove_file(&store).unwrap();
+    fs::rename(&away, &store).unwrap();
+    assert_eq!(edge.flush().await.refused, 0);
+    assert_eq!(edge.errors().await[0].body_size, 4 * MIB as u64);
+}
+
+#[tokio::test]
+async fn a_body_that_the_sender_has_lost_holds_up_no_other_message() {
+    let (edge, central) = Edge::paused("").await;
+    edge.send("q", [carrying(&noise(4 * MIB)), message("next")]).await;
+    for file in fs::read_dir(edge.data_dir().join("forward-default/bodies/bodies")).unwrap() {
+        fs::remove_file(file.unwrap().path()).unwrap();
+    }
+    edge.flush().await;
+    assert_eq!(bodies(&central.browse("q").await), ["next"]);
+    assert_eq!(text(&edge.errors().await[0], "triggerd_reason"), "BODY_LOST");
 }

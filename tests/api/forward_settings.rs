@@ -122,6 +122,15 @@ async fn each_pause_stops_its_own_activity_also_after_a_crash() {
 }
 
 #[tokio::test]
+async fn an_agent_that_no_longer_sends_keeps_only_its_pause_of_receiving() {
+    let (mut edge, _central) = Edge::paused("").await;
+    edge.pause(Receiving).await;
+    fs::write(edge.dir.path().join("config.yaml"), "").unwrap();
+    edge.crash().await;
+    assert_eq!(edge.agent().await.status.unwrap().paused, [i32::from(Receiving)]);
+}
+
+#[tokio::test]
 async fn a_retry_waits_for_its_delay_unless_it_is_asked_for() {
     let (edge, mut central) = Edge::paused("").await;
     edge.tune(settings(|s| s.retry_delay_base = millis(3_600_000)), &[]).await.unwrap();
@@ -137,6 +146,7 @@ async fn a_retry_waits_for_its_delay_unless_it_is_asked_for() {
     assert_eq!(central.depth("q").await, 0);
     edge.agents().retry_agent(RetryAgentRequest::default()).await.unwrap();
     assert_eq!(edge.flush().await.next_retry_time, None);
+    assert!(Shell::at(&edge.address).text("agent list").await.contains("earlier: cannot forward"));
 
     // A link that breaks while it is idle costs no delay.
     central.crash().await;
@@ -176,12 +186,15 @@ async fn the_server_does_not_start_where_a_backlog_would_be_left_behind() {
     }
     fs::rename(dir.join("pages"), dir.join("other")).unwrap();
     edge.boot().await;
+    fs::write(dir.join("config.yaml"), config(&url, "paging_directory: other/")).unwrap();
+    edge.crash().await;
     assert_eq!(edge.flush().await.forwarded, 2);
     edge.terminate().await;
 
     for (yaml, expected) in [
         (config(&url, "window_size: 0"), "connections.default.forward.window_size"),
         (config(&url, "\n  windowsize: 1"), "line 2"),
+        (config("triggerd://{host}", ""), "its host"),
         (config("triggerd://me:secret@127.0.0.1", ""), "triggerd://host:port"),
         (
             "connections: {a: {url: embedded, transaction: local, forward: {}}}".into(),

@@ -11,6 +11,7 @@ mod configuration;
 mod consumers;
 mod forward_failures;
 mod forward_outages;
+mod forward_receiving;
 mod forward_rig;
 mod forward_settings;
 mod full_disk;
