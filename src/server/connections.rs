@@ -13,7 +13,7 @@ use crate::{
     budget::Budget,
     connection::{Connection, DEFAULT_CONNECTION, holder_of},
     error::{Error, Reason, Result},
-    provider::{Provider, embedded::Embedded, registry},
+    provider::{Provider, embedded::Embedded, registry, remote::Settings},
 };
 
 const SPARE_CONNECTION: &str = "embedded";
@@ -39,12 +39,13 @@ pub fn open(
     let holders = vec![holder_of(embedded.clone()), joins.clone()];
     let bodies = Bodies::new(directory.clone(), holders, budget.clone());
     let mut shared: Vec<(Store, Arc<Bodies>)> = Vec::new();
+    // The name tells apart two ways to one store or broker, which cannot see each other's holds.
+    let owner = |name: &str| format!("{} {name}", directory.id());
     let mut share = |name: &str, store: Store| {
         if let Some((_, bodies)) = shared.iter().find(|(known, _)| *known == store) {
             return Ok(bodies.clone());
         }
-        // The name tells apart two ways to one store, which cannot see each other's holds.
-        let sharing = Sharing { server: format!("{} {name}", directory.id()), grace: store.grace };
+        let sharing = Sharing { server: owner(name), grace: store.grace };
         let bodies = Bodies::shared(store.open()?, sharing, vec![joins.clone()], budget.clone());
         shared.push((store, bodies.clone()));
         Result::<_>::Ok(bodies)
@@ -67,6 +68,7 @@ pub fn open(
                     let message = "give a time above zero, and a body_store for it to apply to";
                     return Err(Error::invalid("body_retention", message));
                 }
+                let settings = Settings { owner: Some(owner(name)), ..settings };
                 let plain = Connection::new(name, registry::open(settings)?);
                 let has_rivals = !config.single_replica;
                 let remote =

@@ -4,6 +4,7 @@ mod connection;
 mod entry;
 mod group;
 mod inspect;
+mod naming;
 mod plain;
 mod reader;
 mod script;
@@ -18,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::{
     connection::Dialer,
+    naming::Naming,
     session::{Farewells, RedisSession},
 };
 use crate::{
@@ -51,6 +53,7 @@ struct Redis {
     settings: Arc<Settings>,
     database: u32,
     group: String,
+    naming: Naming,
     farewells: Farewells,
 }
 
@@ -65,8 +68,9 @@ pub fn open(settings: Settings) -> Result<Arc<dyn Provider>> {
             Error::invalid("url", "the path is a database's number, as in redis://host/0")
         })?,
     };
+    let naming = Naming::new(settings.owner.as_deref());
     let (settings, farewells) = (Arc::new(settings), Farewells::default());
-    Ok(Remote::start(Redis { settings, database, group, farewells }))
+    Ok(Remote::start(Redis { settings, database, group, naming, farewells }))
 }
 
 #[async_trait]
@@ -95,7 +99,8 @@ impl Broker for Redis {
     async fn connect(&self) -> Result<Arc<dyn Session>> {
         let (settings, closed) = (self.settings.clone(), CancellationToken::new());
         let dialer = Dialer { settings, database: self.database, closed };
-        Ok(Arc::new(RedisSession::open(dialer, self.group.clone(), self.farewells.clone()).await?))
+        let (group, naming) = (self.group.clone(), self.naming.clone());
+        Ok(Arc::new(RedisSession::open(dialer, group, naming, self.farewells.clone()).await?))
     }
 }
 

@@ -11,6 +11,7 @@ use super::{
     connection::{Connection, Dialer, pipeline},
     group::Member,
     inspect,
+    naming::Naming,
     plain::Follower,
     reader::StreamReader,
     script::{self, Stream},
@@ -18,7 +19,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, quote},
-    message::{Destination, random_token},
+    message::Destination,
     provider::{
         Backlog, Credit, Depth, Page, SubscriptionSpec,
         remote::{Reader, Sender, Session, missing, unavailable},
@@ -46,6 +47,7 @@ pub struct Shared {
 pub struct RedisSession {
     shared: Arc<Shared>,
     sending: Connection,
+    naming: Naming,
 }
 
 impl Shared {
@@ -80,19 +82,25 @@ impl Shared {
 }
 
 impl RedisSession {
-    pub async fn open(dialer: Dialer, queue_group: String, farewells: Farewells) -> Result<Self> {
+    pub async fn open(
+        dialer: Dialer,
+        queue_group: String,
+        naming: Naming,
+        farewells: Farewells,
+    ) -> Result<Self> {
         let (reading, sending) = tokio::try_join!(dialer.dial(), dialer.dial())?;
         // Not every user may ask.
-        if let Ok(info) = reading.ask(cmd("INFO")).await {
-            check_server(&info)?;
-        }
+        let info: Option<InfoDict> = reading.ask(cmd("INFO")).await.ok();
+        info.iter().try_for_each(check_server)?;
         reading.ask::<()>(script::load()).await?;
         // What the last session's readers held comes first again, and not only after its lease.
         let owed = pipeline(farewells.lock().values().cloned());
         reading.begin(owed).await?;
         farewells.lock().clear();
+        // Last, or each failed attempt would repeat it.
+        info.iter().for_each(warn_of_losses);
         let shared = Shared { dialer, reading, queue_group, farewells, spares: Mutex::default() };
-        Ok(Self { shared: Arc::new(shared), sending })
+        Ok(Self { shared: Arc::new(shared), sending, naming })
     }
 
     fn creates(&self) -> bool {
@@ -151,7 +159,7 @@ impl Session for RedisSession {
 
     async fn reader(&self, spec: &SubscriptionSpec) -> Result<Box<dyn Reader>> {
         let (shared, stream) = (self.shared.clone(), Stream::of(&spec.destination));
-        let (connection, name) = (shared.reading.clone(), format!("triggerd/{}", random_token()));
+        let (connection, name) = (shared.reading.clone(), self.naming.new_reader());
         if spec.destination.is_reply() {
             // No will, so that a reply is still there after a short break.
             let follower = Follower::start(connection, stream, None).await?;
@@ -162,7 +170,9 @@ impl Session for RedisSession {
             let follower = Follower::start(connection, stream, Some(name.clone())).await?;
             return Ok(Box::new(StreamReader::new(shared, name, follower).with_will()));
         };
-        let join = stream.call("join").arg(group).arg(stream.kind).arg(self.creates()).take();
+        let mut join = stream.call("join");
+        join.arg(group).arg(stream.kind).arg(self.creates());
+        join.arg(&self.naming.any_start).arg(&self.naming.this_start);
         if !connection.ask::<bool>(join).await? {
             return Err(missing(format_args!("group {} in the {}", quote(group), stream.title())));
         }
@@ -200,7 +210,7 @@ impl Session for RedisSession {
     }
 }
 
-/// Refuses a server that cannot work, and warns of settings that lose confirmed messages.
+/// Refuses a server that cannot work.
 fn check_server(info: &InfoDict) -> Result<()> {
     let value = |name| info.get::<String>(name).unwrap_or_default();
     let refused = |cause| Err(unavailable("use this Redis", cause));
@@ -214,11 +224,15 @@ fn check_server(info: &InfoDict) -> Result<()> {
     if major.is_some_and(|major: u32| major < 7) {
         return refused("it is older than Redis 7; upgrade it");
     }
+    Ok(())
+}
+
+fn warn_of_losses(info: &InfoDict) {
+    let value = |name| info.get::<String>(name).unwrap_or_default();
     if value("aof_enabled") == "0" {
         tracing::warn!("Redis loses confirmed messages in a crash; set appendonly to yes");
     }
     if value("maxmemory") != "0" && value("maxmemory_policy").starts_with("allkeys") {
         tracing::warn!("Redis evicts streams when it is full; set maxmemory-policy to noeviction");
     }
-    Ok(())
 }

@@ -23,6 +23,9 @@ pub struct Settings {
     pub lease: Duration,
     /// The broker's limit, if it is not the usual one.
     pub max_message_bytes: Option<usize>,
+    /// The same after a restart, and never that of another running connection. So what an earlier
+    /// start left under it at the broker belongs to nobody.
+    pub owner: Option<String>,
 }
 
 /// A part that is not given is empty.
@@ -41,6 +44,7 @@ impl Settings {
             create: true,
             lease: Duration::from_secs(30),
             max_message_bytes: None,
+            owner: None,
         }
     }
 

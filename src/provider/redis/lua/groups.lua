@@ -18,10 +18,23 @@ local function wake_readers()
   call('PEXPIRE', returns, 10000)
 end
 
+-- Gives back what the consumers of a server's earlier starts held, so that nothing newer passes it.
+local function dismiss_predecessors(group, any_start, this_start)
+  for _, listed in ipairs(call('XINFO', 'CONSUMERS', stream, group)) do
+    local name = fields(listed).name
+    if name:sub(1, #any_start) == any_start and name:sub(1, #this_start) ~= this_start then
+      operations.leave_group(group, name)
+    end
+  end
+end
+
 -- Returns 0 if the group is missing and may not be made.
-function operations.join(group, kind, create)
+function operations.join(group, kind, create, any_start, this_start)
   local found = survey()
-  if found and found.named[group] then return 1 end
+  if found and found.named[group] then
+    dismiss_predecessors(group, any_start, this_start)
+    return 1
+  end
   if not found or (kind == 'queue' and create == '0') then return 0 end
   if kind == 'queue' then
     call('XGROUP', 'CREATE', stream, group, 0)

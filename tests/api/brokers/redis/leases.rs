@@ -112,3 +112,24 @@ async fn a_plain_subscription_gets_again_what_it_gives_back() {
     let again = taker.fetch().await;
     assert_eq!((numbers(&again), counts(&again)), (vec![0, 2, 3], vec![2, 1, 1]));
 }
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn a_restarted_server_takes_back_at_once_what_it_held_and_nothing_else() {
+    let rig = Rig::new().await;
+    let start = |owner: &str| {
+        rig.open(|settings| (settings.owner, settings.lease) = (Some(owner.into()), LONG_LEASE))
+    };
+    send(&rig.provider, "jobs", 0..5).await.unwrap();
+    // To Redis, a reader that says nothing more is as good as killed.
+    let [earlier, neighbour, restarted] = ["dir a", "dir a2", "dir a"].map(start);
+    let (dead, alive) =
+        (Taker::new(&earlier, &spec("jobs")).await, Taker::new(&neighbour, &spec("jobs")).await);
+    assert_eq!(numbers(&dead.take(2).await), [0, 1]);
+    assert_eq!(numbers(&alive.take(1).await), [2]);
+
+    let heir = Taker::new(&restarted, &spec("jobs")).await;
+    let taken = heir.take(3).await;
+    assert_eq!((numbers(&taken), counts(&taken)), (vec![0, 1, 3], vec![2, 2, 1]));
+    assert_eq!(numbers(&Taker::new(&restarted, &spec("jobs")).await.fetch().await), [4]);
+}
