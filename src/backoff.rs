@@ -8,6 +8,8 @@ use tokio::time::Instant;
 use crate::error::{Error, Result};
 
 const STABLE: Duration = Duration::from_secs(10);
+/// How many causes of one outage are news.
+const CAUSES_REPORTED: usize = 8;
 
 fn policy() -> ExponentialBuilder {
     ExponentialBuilder::new()
@@ -25,12 +27,13 @@ pub fn delays() -> impl Iterator<Item = Duration> + Send {
 /// Paces the attempts to keep a connection or subscription, and keeps their log short.
 pub struct Reconnection {
     delays: ExponentialBackoff,
-    reported: String,
+    /// All of them, since causes can take turns.
+    reported: Vec<String>,
 }
 
 impl Default for Reconnection {
     fn default() -> Self {
-        Self { delays: policy().build(), reported: String::new() }
+        Self { delays: policy().build(), reported: Vec::new() }
     }
 }
 
@@ -41,8 +44,10 @@ impl Reconnection {
         if lasted > STABLE {
             *self = Self::default();
         }
-        let earlier = std::mem::replace(&mut self.reported, cause.to_string());
-        (self.delays.next().unwrap_or(STABLE), earlier != self.reported)
+        let cause = cause.to_string();
+        let news = self.reported.len() < CAUSES_REPORTED && !self.reported.contains(&cause);
+        self.reported.extend(news.then_some(cause));
+        (self.delays.next().unwrap_or(STABLE), news)
     }
 }
 
@@ -66,5 +71,22 @@ pub async fn sleep_until_some(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Reason;
+
+    #[test]
+    fn an_outage_reports_each_cause_once_and_only_a_few() {
+        let mut pacing = Reconnection::default();
+        let mut is_news = |cause: usize, lasted| {
+            pacing.handle_failure(&Reason::BrokerUnavailable.because(cause.to_string()), lasted).1
+        };
+        assert_eq!((0..100).filter(|n| is_news(n % 2, Duration::ZERO)).count(), 2);
+        assert_eq!((0..100).filter(|&n| is_news(n, Duration::ZERO)).count(), CAUSES_REPORTED - 2);
+        assert!(is_news(0, 2 * STABLE));
     }
 }

@@ -15,6 +15,10 @@ use super::{
 };
 use crate::{panics, server, transport::Address};
 
+const LEVELS: &str = "warn,triggerd=info";
+/// These clients log each expected refusal as an error, and again at each retry.
+const SILENCED: &str = "lapin=off,async_nats::connector=off";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A YAML configuration file; the flags override it
@@ -35,9 +39,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    // RabbitMQ's client logs each expected refusal as an error, and again at each retry.
     let levels = std::env::var(EnvFilter::DEFAULT_ENV).ok().filter(|levels| !levels.is_empty());
-    let filter = EnvFilter::new(format!("lapin=off,{}", levels.as_deref().unwrap_or("info")));
+    let filter = EnvFilter::new(format!("{SILENCED},{}", levels.as_deref().unwrap_or(LEVELS)));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
     panics::make_fatal();

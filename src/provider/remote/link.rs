@@ -1,6 +1,6 @@
 //! The task that keeps a broker connected.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{SetOnce, watch},
@@ -74,10 +74,14 @@ impl Link {
 async fn run(broker: Arc<dyn Broker>, state: watch::Sender<State>, stop: CancellationToken) {
     let provider = broker.name();
     let mut pacing = backoff::Reconnection::default();
+    // Whether the log last said so. A connection that keeps breaking must not fill it.
+    let mut said_connected = false;
     while let Some(attempt) = stop.run_until_cancelled(connect(&*broker)).await {
         let (cause, since) = match attempt {
             Ok(session) => {
-                tracing::info!(provider, "connected to the broker");
+                if !mem::replace(&mut said_connected, true) {
+                    tracing::info!(provider, "connected to the broker");
+                }
                 let since = Instant::now();
                 (serve(session, &state, &stop).await, since)
             }
@@ -85,6 +89,7 @@ async fn run(broker: Arc<dyn Broker>, state: watch::Sender<State>, stop: Cancell
         };
         let (delay, news) = pacing.handle_failure(&cause, since.elapsed());
         if news && !stop.is_cancelled() {
+            said_connected = false;
             tracing::warn!(provider, %cause, "not connected to the broker; retrying");
         }
         state.send_replace(Some(Err(cause)));

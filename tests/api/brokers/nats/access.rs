@@ -74,3 +74,20 @@ async fn wrong_options_are_refused_before_any_connection() {
     let failure = client::options(&settings("creds=missing.creds")).unwrap_err();
     assert!(failure.to_string().contains("missing.creds"), "{failure}");
 }
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn the_client_library_logs_neither_its_connects_nor_its_refused_attempts() {
+    use crate::harness::{Server, eventually};
+
+    let broker = Broker::take("nats").await;
+    let url = broker.env("URL");
+    let connections =
+        format!("{{default: {{url: '{url}'}}, b: {{url: '{url}', password: no-way}}}}");
+    let server = Server::with_config(&format!("connections: {connections}")).await;
+    for line in ["not connected to the broker", "INFO connected to the broker"] {
+        eventually(async || server.log().contains(line).then_some(())).await;
+    }
+    let log = server.log();
+    assert!(!log.contains("ERROR") && !log.contains("event: connected"), "{log}");
+}
