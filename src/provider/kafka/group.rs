@@ -40,16 +40,26 @@ impl Context {
 
     /// Commits the partitions' ends, unless the group has offsets. It is not joined for this.
     pub fn start_at_end(&self, consumer: &GroupConsumer, partitions: &[Partition]) -> Result<()> {
-        let Member { cluster, topic, .. } = &*self.member;
+        let Member { cluster, topic, group, .. } = &*self.member;
         // First, so that they are no later than those of a rival whose commit is not seen.
         let ends = topics::offsets(cluster, topic, partitions, Offset::End)?;
+        let skips = ends.iter().any(|&end| end > 0);
         let ends = partitions.iter().copied().zip(ends.into_iter().map(Offset::Offset));
         let ends = topics::list(topic, ends);
         topics::persist(cluster, || {
             if topics::committed(consumer, topic, partitions)?.iter().any(Option::is_some) {
                 return Ok(());
             }
-            self.send_commit(consumer, &ends)
+            self.send_commit(consumer, &ends)?;
+            // Nothing in Kafka tells a group that it has forgotten from a new one.
+            if skips {
+                tracing::warn!(
+                    group = group.as_deref(),
+                    "a durable subscription starts at its topic's end; unless it is new, \
+                     Kafka forgot it after offsets.retention.minutes and its backlog was skipped"
+                );
+            }
+            Ok(())
         })
     }
 

@@ -116,3 +116,18 @@ async fn acknowledgements_that_overflow_a_commit_are_repeated_and_nothing_is_los
     let again = bodies(&take(&rig.subscribe().await, left).await);
     assert!((0..4000).step_by(2).all(|n| again.contains(&n.to_string())));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs scripts/broker"]
+async fn a_durable_subscription_without_offsets_says_that_it_skips_messages() {
+    use crate::harness::{Server, trigger};
+
+    let rig = Rig::new().await;
+    rig.send([message("skipped")]).await;
+    let config = format!("connections: {{default: {}}}", rig.broker.connection());
+    let (server, topic) = (Server::with_config(&config).await, format!("topic://{}", rig.name));
+    server.create_trigger(trigger("t", &[&topic], "s")).await.unwrap();
+    let _worker = server.worker(&["s"], 0).await;
+    let warns = |line: &str| line.contains("offsets.retention") && line.contains(&rig.name);
+    until(async || server.log().lines().any(warns)).await;
+}
