@@ -131,6 +131,10 @@ impl Alphabet {
         if (self.takes_name)(name) && !taken && !name.contains('%') {
             return name.into();
         }
+        // Only a foreign message has such a property, and no other name's header is a lone `%`.
+        if name.is_empty() {
+            return "%".into();
+        }
         // The first character too, so that the header is neither ours nor the broker's.
         let (first, rest) = name.split_at(name.ceil_char_boundary(1));
         let first: String = first.bytes().map(percent_encode_byte).collect();
@@ -223,7 +227,11 @@ mod tests {
     use super::*;
 
     const STRICT: Alphabet = Alphabet {
-        takes_name: |name| name.bytes().all(|b| b.is_ascii_graphic()) && !name.starts_with("Own-"),
+        takes_name: |name| {
+            !name.is_empty()
+                && name.bytes().all(|b| b.is_ascii_graphic())
+                && !name.starts_with("Own-")
+        },
         takes_value: |value| value.trim() == value && !value.contains(['\r', '\n']),
     };
 
@@ -247,7 +255,7 @@ mod tests {
         fn any_names_and_values_come_back(
             id in "[ \n%aü]{0,4}",
             properties in prop::collection::vec(
-                ("[ %&=61aü]{1,4}|Own-a|Content-Type|triggerd-types|%61", value()),
+                ("[ %&=61aü]{0,4}|Own-a|Content-Type|triggerd-types|%61", value()),
                 0..8,
             ),
         ) {
