@@ -127,7 +127,7 @@ async fn prefetch_follows_count_and_threshold_changes_live_and_is_given_back() {
     let single = Consumer { prefetch: prefetch(1, 0), ..consumer("single", "q") };
     server.create_consumer(single).await.unwrap();
     let next = server.receive("single", 1).await;
-    assert_eq!((body(&next[0]), next[0].delivery_count), ("3", 1));
+    assert_eq!((body(&next[0]), next[0].delivery_count), ("3", first_count()));
     assert_eq!(bodies(&server.receive("c", 1).await), ["4"]);
 }
 

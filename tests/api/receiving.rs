@@ -139,7 +139,7 @@ async fn priority_delay_and_expiry_decide_what_comes_next() {
 async fn a_message_past_the_delivery_limit_is_a_dead_letter() {
     let server = Server::with_consumer(|c| c.max_deliveries = 2).await;
     server.send("q", ["poison", "good"].map(message)).await;
-    for count in 1..=2 {
+    for count in [first_count(), 2] {
         let taken = server.receive("c", 1).await;
         assert_eq!((body(&taken[0]), taken[0].delivery_count), ("poison", count));
         server.release(&taken).await.unwrap();

@@ -69,7 +69,7 @@ async fn a_disabled_trigger_finishes_what_runs_and_gives_back_the_rest() {
     rig.disable().await;
     rig.create_consumer(consumer("other", "in")).await.unwrap();
     let rest = rig.receive("other", 9).await;
-    assert_eq!((bodies(&rest), rest[0].delivery_count), (vec!["1", "2"], 1));
+    assert_eq!((bodies(&rest), rest[0].delivery_count), (vec!["1", "2"], first_count()));
     worker.answer(&running, Success);
     rig.await_depth("in", 2).await;
 }
