@@ -37,8 +37,8 @@ pub struct Peer {
     pub largest: usize,
     /// The temporary queue of each reply topic that has a reader.
     pub replies: Mutex<HashMap<Destination, Address>>,
-    is_artemis: bool,
-    create: bool,
+    pub is_artemis: bool,
+    pub create: bool,
 }
 
 /// A link to a destination.

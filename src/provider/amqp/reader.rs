@@ -1,10 +1,11 @@
 //! One receiving link, on a session of its own.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use fe2o3_amqp::types::messaging::{Accepted, DeliveryState, Modified, Released};
 use rustc_hash::FxHashMap;
+use tokio::time::timeout;
 
 use super::{
     Dialect,
@@ -30,6 +31,8 @@ const RELEASED: DeliveryState = DeliveryState::Released(Released {});
 /// Credit is in messages. If they turn out to weigh this much more than was asked for, the rest
 /// goes back.
 const SPARE_BYTES: usize = 4 << 20;
+/// Long enough for Artemis to finish with a drain whose credit was used.
+const LINGER: Duration = Duration::from_millis(3);
 const ROUTES_KEPT: usize = 32;
 
 pub struct Taker {
@@ -98,7 +101,9 @@ impl Taker {
             let count = count.max(self.peer.counts.take(identity));
             self.next_tag += 1;
             self.held.insert(self.next_tag, Held { id, identity, count, marked });
-            admitted.push(Received { tag: self.next_tag, message, delivery_count: count });
+            // Artemis forgets about half of the deliveries that a crash of ours interrupts.
+            let delivery_count = if count == 1 && self.peer.is_artemis { 0 } else { count };
+            admitted.push(Received { tag: self.next_tag, message, delivery_count });
         }
         Ok(admitted)
     }
@@ -119,7 +124,9 @@ impl Taker {
 
     /// Uses up the credit, at least `count`, and gives back what found no room.
     async fn drain(&mut self, count: usize, bytes: usize) -> Result<()> {
-        self.drain_lingers = !self.link.drain(count, bytes.saturating_add(SPARE_BYTES)).await?;
+        if count > 0 || self.link.has_credit()? {
+            self.drain_lingers = !self.link.drain(count, bytes.saturating_add(SPARE_BYTES)).await?;
+        }
         self.link.settle(&self.link.take_spilled()?, &RELEASED)
     }
 
@@ -206,7 +213,6 @@ impl Reader for Taker {
     async fn fetch(&mut self, credit: Credit) -> Result<Vec<Received>> {
         self.clear_spill().await?;
         loop {
-            // The end of a lingering drain would end this one too, before any message.
             let doubtful = self.drain_lingers;
             self.drain(credit.count, credit.bytes).await?;
             let deliveries = self.link.arrived()?;
@@ -214,6 +220,12 @@ impl Reader for Taker {
             let fetched = self.admit(deliveries)?;
             if !fetched.is_empty() || none && !doubtful {
                 return Ok(fetched);
+            }
+            if none {
+                // The end of the earlier drain may have ended this one, whose own end would then
+                // cut the next short. Under plain credit it passes with no effect.
+                self.grant(credit).await?;
+                let _ = timeout(LINGER, self.link.arrival()).await;
             }
         }
     }

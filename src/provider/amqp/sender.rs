@@ -12,7 +12,7 @@ use super::{
 use crate::{
     error::{Confirmation, Error, Reason, Result},
     message::{Destination, Message},
-    provider::remote::{Sender, answered, unconfirmed},
+    provider::remote::{Sender, answered, unavailable, unconfirmed},
 };
 
 pub struct Giver {
@@ -39,12 +39,16 @@ impl Sender for Giver {
         for message in messages {
             outcomes.push(link.send(self.peer.encode(&message, to), None).await);
         }
-        let is_reply = self.is_reply;
+        let (is_reply, creates) = (self.is_reply, self.peer.create && self.peer.is_artemis);
         Ok(Box::pin(async move {
             let mut results = Vec::with_capacity(outcomes.len());
             for outcome in outcomes {
                 results.push(match async { accepted(outcome?.get().await?) }.await {
                     Err(cause) if is_reply && cause.reason() == Reason::NotFound => Ok(()),
+                    // It was deleted, and the next sender makes it again.
+                    Err(cause) if creates && cause.reason() == Reason::NotFound => {
+                        Err(unavailable("send", cause))
+                    }
                     result => result,
                 });
             }

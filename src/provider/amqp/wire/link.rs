@@ -91,8 +91,12 @@ impl Outbound {
         self.handle.until(start).await
     }
 
-    pub fn detach(&self) {
-        self.handle.shared.change(|state| state.detach(self.handle.index, &Error::shutting_down()));
+    /// Frees the handle for another link, so no clone may be used again.
+    pub fn detach(self) {
+        self.handle.shared.change(|state| {
+            state.detach(self.handle.index, &Error::shutting_down());
+            state.links[self.handle.index].abandoned = true;
+        });
     }
 }
 
@@ -126,7 +130,7 @@ impl Inbound {
     }
 
     /// As [`grant`](Self::grant), and then waits until no credit is left. Tells whether the broker
-    /// gave some up for lack of messages.
+    /// is surely done with the drain, having given up credit for lack of messages.
     pub async fn drain(&self, count: usize, room: usize) -> Result<bool> {
         let index = self.0.index;
         self.0.with(|state| {
@@ -137,11 +141,13 @@ impl Inbound {
             let link = &state.links[index];
             (ahead(link.count, link.limit) == 0).then_some(link.ran_dry)
         };
+        let mut once = true;
         loop {
             self.0.with(|state| done(state).is_none().then(|| state.flow(index, true)))?;
             if let Ok(ran_dry) = timeout(REPEAT_DRAIN, self.0.until(done)).await {
-                return ran_dry;
+                return Ok(ran_dry? && once);
             }
+            once = false;
         }
     }
 
@@ -157,12 +163,20 @@ impl Inbound {
         raised
     }
 
+    pub fn has_credit(&self) -> Result<bool> {
+        let index = self.0.index;
+        self.0.with(|state| ahead(state.links[index].count, state.links[index].limit) > 0)
+    }
+
+    /// Waits until something has arrived. Cancel-safe.
+    pub async fn arrival(&self) -> Result<()> {
+        self.0.until(|state| (!state.links[self.0.index].inbox.is_empty()).then_some(())).await
+    }
+
     /// Waits for at least one. Cancel-safe.
     pub async fn arrivals(&self) -> Result<Vec<Delivery>> {
-        let take = |state: &mut State| {
-            Some(mem::take(&mut state.links[self.0.index].inbox)).filter(|all| !all.is_empty())
-        };
-        self.0.until(take).await
+        self.arrival().await?;
+        self.arrived()
     }
 
     pub fn arrived(&self) -> Result<Vec<Delivery>> {

@@ -49,6 +49,8 @@ pub struct Link {
     pub theirs: Option<Attach>,
     pub failure: Option<Error>,
     receives: bool,
+    /// Nothing refers to its handle any more.
+    pub abandoned: bool,
     /// The protocol's delivery-count, and the value at which credit runs out.
     pub count: u32,
     pub limit: u32,
@@ -119,10 +121,13 @@ impl State {
 
     /// Names and numbers the link, and returns its handle.
     pub fn attach(&mut self, mut attach: Attach) -> usize {
-        let handle = self.links.len();
+        let in_use = |handle| self.by_their_handle.values().any(|&other| other == handle);
+        let free = (0..self.links.len()).find(|&at| self.links[at].abandoned && !in_use(at));
+        let handle = free.unwrap_or(self.links.len());
+        self.links.resize_with(self.links.len().max(handle + 1), Link::default);
         (attach.name, attach.handle) = (format!("{}-{handle}", self.name), Handle(handle as u32));
         let (receives, failure) = (attach.role == Role::Receiver, self.ended.then(detached));
-        self.links.push(Link { receives, failure, ..Link::default() });
+        self.links[handle] = Link { receives, failure, ..Link::default() };
         self.emit(FrameBody::Attach(attach));
         handle
     }
@@ -336,4 +341,48 @@ impl Link {
 
 fn detached() -> Error {
     Reason::BrokerUnavailable.because("the link to the broker is closed")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    const LARGEST: usize = 900;
+
+    proptest! {
+        #![proptest_config(seeded(128))]
+
+        #[test]
+        fn deliveries_arrive_whole_until_the_room_is_full_and_then_all_spill(
+            sizes in prop::collection::vec(1..1000usize, 1..20),
+            room in 1..5000usize,
+        ) {
+            let (out, mut frames) = mpsc::unbounded_channel();
+            let mut sender = State::begin(0, out, 100);
+            sender.window_end = WINDOW;
+            sender.links.push(Link::default());
+            let payload = |id: u32| Bytes::from(vec![id as u8; sizes[id as usize]]);
+            for id in 0..sizes.len() as u32 {
+                sender.transfer(0, payload(id), None, oneshot::channel().0);
+            }
+            let mut link = Link { room, largest: LARGEST, ..Link::default() };
+            while let Ok(frame) = frames.try_recv() {
+                if let FrameBody::Transfer { performative, payload } = frame.body {
+                    link.handle_transfer(&performative, payload);
+                }
+            }
+            let ids = link.inbox.iter().map(|delivery| delivery.id).chain(link.spilled.clone());
+            prop_assert!(ids.eq(0..link.count) && link.count == sizes.len() as u32);
+            let mut kept = 0;
+            for Delivery { id, payload: arrived } in link.inbox {
+                prop_assert!(kept < room);
+                prop_assert_eq!(&arrived, &Some(payload(id)).filter(|sent| sent.len() <= LARGEST));
+                kept += arrived.map_or(0, |arrived| arrived.len());
+            }
+            prop_assert!(link.spilled.is_empty() || kept >= room);
+        }
+    }
 }

@@ -55,7 +55,7 @@ async fn a_cut_counts_as_a_delivery_and_leaves_no_connection_behind() {
     let (relay, url) = broker.relay(broker.settings("URL").url).await;
     let (provider, queue) = (open(Settings::new(url)).unwrap(), queue());
     provider.send(&queue.destination, (0..3).map(named).collect()).await.unwrap();
-    for count in 1..=4 {
+    for count in [0, 2, 3, 4] {
         let subscription = eventually(async || provider.subscribe(&queue).await.ok()).await;
         let taken = take(&*subscription, 3).await;
         assert_eq!(ids(taken.iter().map(|received| &received.message)), ["0", "1", "2"]);

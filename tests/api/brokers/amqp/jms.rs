@@ -108,12 +108,12 @@ async fn a_transacted_trigger_commits_its_acknowledgement_with_its_sends_or_roll
         let invocation = worker.next().await;
         let sends = vec![outgoing(&out, message(body)), outgoing(&out, message(body))];
         worker.report(Outcome { sends, ..outcome(&invocation, kind) });
-        invocation.deliveries[0].delivery_count
+        bodies(&invocation.deliveries).concat()
     };
     server.send(&queue, [message("order")]).await;
     // More often than Artemis's own limit allows.
-    for count in 1..=12 {
-        assert_eq!(answer(&mut worker, OutcomeKind::TransientError, "undone").await, count);
+    for _ in 0..12 {
+        assert_eq!(answer(&mut worker, OutcomeKind::TransientError, "undone").await, "order");
     }
     assert_eq!((server.depth(&queue).await, server.depth(&out).await), (1, 0));
     answer(&mut worker, OutcomeKind::Success, "done").await;

@@ -66,7 +66,12 @@ async fn headers_and_properties_select_alike_on_queues_topics_and_subscriptions(
             assert!((1..samples.len()).contains(&expected.len()), "{selector} tells nothing apart");
             let subscription = rig.subscribe(&from).await;
             rig.send(&from, samples.clone()).await;
-            let fetched = subscription.fetch(PLENTY).await.unwrap();
+            let mut fetched = Vec::new();
+            while let more = subscription.fetch(PLENTY).await.unwrap()
+                && !more.is_empty()
+            {
+                fetched.extend(more);
+            }
             assert_eq!(ids(fetched.iter().map(|received| &received.message)), expected, "{from:?}");
         }
     }

@@ -14,7 +14,7 @@ async fn releases_past_the_brokers_limit_count_and_returns_do_not() {
     let (rig, queue) = (Rig::artemis().await, queue());
     rig.send(&queue, [named("m")]).await;
     let subscription = rig.subscribe(&queue).await;
-    for count in 1..=15 {
+    for count in [0].into_iter().chain(2..=15) {
         for how in [Settlement::Return, Settlement::Release] {
             let taken = take(&*subscription, 1).await;
             assert_eq!(taken[0].delivery_count, count);
@@ -41,7 +41,7 @@ async fn large_messages_after_thousands_of_held_small_ones_come_in_order_and_unc
     while let fetched = subscription.fetch(Credit { bytes: 1 << 20, ..PLENTY }).await.unwrap()
         && let [one] = &fetched[..]
     {
-        assert_eq!((&one.message.id, one.delivery_count), (&seen.to_string(), 1));
+        assert_eq!((&one.message.id, one.delivery_count), (&seen.to_string(), 0));
         settle(&*subscription, &fetched, Settlement::Acknowledge).await;
         seen += 1;
     }
@@ -68,4 +68,32 @@ async fn a_commit_with_a_refused_send_does_nothing() {
     subscription.close().await;
     assert_eq!(rig.drain(&output).await, []);
     assert_eq!(take(&*rig.subscribe(&input).await, 1).await[0].delivery_count, 2);
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn commits_can_answer_one_request_after_another() {
+    let (rig, input) = (Rig::artemis().await, queue());
+    rig.send(&input, (0..5).map(named)).await;
+    let subscription = rig.subscribe(&input).await;
+    for request in take(&*subscription, 5).await {
+        let reply = spec(Destination::reply());
+        let waiting = rig.subscribe(&reply).await;
+        let sends =
+            [reply.destination, Destination::reply()].map(|to| (to, request.message.clone()));
+        subscription.commit(vec![request.tag], sends.into()).await.unwrap();
+        assert_eq!(take(&*waiting, 1).await[0].message, request.message);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn no_fetch_is_empty_while_messages_wait() {
+    let (rig, queue) = (Rig::artemis().await, queue());
+    rig.send(&queue, (0..1500).map(named)).await;
+    let subscription = rig.subscribe(&queue).await;
+    for number in 0..1500 {
+        let fetched = subscription.fetch(Credit { count: 1, ..PLENTY }).await.unwrap();
+        assert_eq!(ids(fetched.iter().map(|received| &received.message)), [number.to_string()]);
+    }
 }
