@@ -33,9 +33,10 @@ pub const BROKER_VARIABLE: &str = "TRIGGERD_TEST_CONNECTION";
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// The `delivery_count` of a first delivery. Kafka cannot know that it is the first.
+/// The `delivery_count` of a first delivery. Artemis and Kafka cannot know that it is the first.
 pub fn first_count() -> u32 {
-    u32::from(!std::env::var(BROKER_VARIABLE).is_ok_and(|given| given.contains("kafka://")))
+    let given = std::env::var(BROKER_VARIABLE).unwrap_or_default();
+    u32::from(!given.contains("amqp://") && !given.contains("kafka://"))
 }
 
 /// A server with a data directory of its own. It is killed on drop.

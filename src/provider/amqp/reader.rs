@@ -212,22 +212,29 @@ impl Reader for Taker {
 
     async fn fetch(&mut self, credit: Credit) -> Result<Vec<Received>> {
         self.clear_spill().await?;
-        loop {
+        let (mut fetched, mut left) = (Vec::new(), credit);
+        // Artemis also ends a drain when its socket is full, so only an empty one proves anything.
+        while left.count > 0 && left.bytes > 0 {
             let doubtful = self.drain_lingers;
-            self.drain(credit.count, credit.bytes).await?;
-            let deliveries = self.link.arrived()?;
-            let none = deliveries.is_empty();
-            let fetched = self.admit(deliveries)?;
-            if !fetched.is_empty() || none && !doubtful {
-                return Ok(fetched);
-            }
-            if none {
-                // The end of the earlier drain may have ended this one, whose own end would then
-                // cut the next short. Under plain credit it passes with no effect.
-                self.grant(credit).await?;
-                let _ = timeout(LINGER, self.link.arrival()).await;
+            self.drain(left.count, left.bytes).await?;
+            match self.link.arrived()? {
+                none if none.is_empty() && !doubtful => break,
+                none if none.is_empty() => {
+                    // The end of the earlier drain may have ended this one, whose own end would
+                    // then cut the next short. Under plain credit it passes with no effect.
+                    self.grant(left).await?;
+                    let _ = timeout(LINGER, self.link.arrival()).await;
+                }
+                deliveries => {
+                    let more = self.admit(deliveries)?;
+                    let weight = more.iter().map(|received| received.message.weight()).sum();
+                    left.count = left.count.saturating_sub(more.len());
+                    left.bytes = left.bytes.saturating_sub(weight);
+                    fetched.extend(more);
+                }
             }
         }
+        Ok(fetched)
     }
 
     async fn rest(&mut self) -> Result<Vec<Received>> {

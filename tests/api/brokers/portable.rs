@@ -48,6 +48,7 @@ const EXCEPTIONS: &[(&str, &str)] = &[
     ("nats", "trigger_states::sigterm"),
     ("rabbitmq", "trigger_states::sigterm"),
     ("kafka", "trigger_states::sigterm"),
+    ("artemis", "trigger_states::sigterm"),
 ];
 
 /// Runs each test in a process of its own, on an empty broker.
