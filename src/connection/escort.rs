@@ -40,6 +40,12 @@ impl Escort {
             && (Manifest::of(message).is_some() || self.overflows(message))
     }
 
+    /// Whether an acknowledgement there ends a reference. On a topic, others may still get the
+    /// message.
+    pub fn follows_copies_in(&self, source: &Destination) -> bool {
+        self.bodies.is_some() && !source.is_topic()
+    }
+
     /// A foreign message may have left no room for what a dead letter gains.
     fn overflows(&self, message: &Message) -> bool {
         self.bodies.is_some()

@@ -111,9 +111,17 @@ impl Provider for Escorted {
         self.escort.broker.backlog_depth(backlog).await
     }
 
-    /// Through a subscription, so that it releases what it removes.
+    /// Through a subscription only where that releases what it removes. On a topic it would give a
+    /// durable subscription the purge's selector.
     async fn purge(&self, backlog: &Backlog) -> Result<u64> {
-        sift::take_all(self, backlog, |_| async { Ok(()) }).await
+        let broker = &self.escort.broker;
+        if !self.escort.follows_copies_in(&backlog.destination) {
+            return broker.purge(backlog).await;
+        }
+        let taken = sift::take_all(self, backlog, |_| async { Ok(()) }).await?;
+        // A subscription does not get the messages that are delayed.
+        let delayed = if broker.capabilities().delays { broker.purge(backlog).await? } else { 0 };
+        Ok(taken + delayed)
     }
 
     async fn check_reach(&self, backlog: &Backlog) -> Result<()> {
@@ -133,7 +141,6 @@ struct Attachment {
     inner: Arc<dyn Subscription>,
     escort: Arc<Escort>,
     source: Destination,
-    /// Empty on a topic, where others may still get what is acknowledged here.
     held: Mutex<HashMap<Tag, Held>>,
     turns: Arc<Turns<()>>,
 }
@@ -170,9 +177,10 @@ impl Subscription for Attachment {
     async fn fetch(&self, credit: Credit) -> Result<Vec<Received>> {
         self.turns.passed(&()).await;
         let fetched = self.inner.fetch(credit).await?;
-        for Received { tag, message, .. } in
-            fetched.iter().filter(|_| self.escort.bodies.is_some() && !self.source.is_topic())
-        {
+        if !self.escort.follows_copies_in(&self.source) {
+            return Ok(fetched);
+        }
+        for Received { tag, message, .. } in &fetched {
             if let Some(copy) = Manifest::of(message).filter(|copy| !copy.reference.is_empty()) {
                 let restoring = self.escort.restore(copy.clone());
                 self.held.lock().insert(*tag, (copy, restoring));

@@ -8,7 +8,9 @@ use super::*;
 use crate::{
     body::{DEFAULT_GRACE, Sharing, objects::Memory},
     budget::Budget,
+    message::time,
     provider::{Received, Settlement, embedded::Embedded},
+    selector::Selector,
 };
 
 const ALL: Credit = Credit { count: 100, bytes: 1 << 30 };
@@ -96,6 +98,27 @@ async fn each_copy_has_a_reference_until_it_is_acknowledged_or_purged() {
     subscription.close().await;
     subscription.settle(vec![received[0].tag], Settlement::Acknowledge).await.unwrap_err();
     assert_eq!(rig.close().await, 1);
+}
+
+#[tokio::test]
+async fn a_purge_leaves_a_durable_subscription_its_selector() {
+    let rig = Rig::new(None);
+    let durable = Backlog { durable: Some("kept".into()), ..backlog("topic://t") };
+    rig.connection.subscribe(&durable).await.unwrap().close().await;
+    rig.send("topic://t", &plain("unwanted")).await.unwrap();
+    let selector = Selector::parse("JMSMessageID = 'unwanted'").unwrap();
+    assert_eq!(rig.connection.purge(&Backlog { selector, ..durable.clone() }).await.unwrap(), 1);
+    rig.send("topic://t", &plain("later")).await.unwrap();
+    assert_eq!(rig.broker.backlog_depth(&durable).await.unwrap(), Some(1));
+}
+
+#[tokio::test]
+async fn a_purge_removes_delayed_messages() {
+    let rig = Rig::new(None);
+    let delivery_time = Some(time::timestamp(time::now_millis() + 3_600_000));
+    rig.send("q", &Message { delivery_time, ..plain("delayed") }).await.unwrap();
+    rig.send("q", &plain("ready")).await.unwrap();
+    assert_eq!(rig.connection.purge(&backlog("q")).await.unwrap(), 2);
 }
 
 #[tokio::test]
