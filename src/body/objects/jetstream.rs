@@ -9,7 +9,9 @@ use async_nats::{
         self, Context, ErrorCode,
         context::{GetStreamErrorKind, PublishErrorKind},
         message::PublishMessage,
-        stream::{Config, DiscardPolicy, LastRawMessageErrorKind, RetentionPolicy, Stream},
+        stream::{
+            Config, DiscardPolicy, LastRawMessageErrorKind, RetentionPolicy, StorageType, Stream,
+        },
     },
 };
 use async_trait::async_trait;
@@ -86,6 +88,7 @@ impl JetStream {
     /// Refuses a stream that would drop objects by itself, or is meant for something else.
     fn check(&self, found: &Config) -> Result<()> {
         let fit = found.subjects == [self.subject(">")]
+            && found.storage == StorageType::File
             && found.retention == RetentionPolicy::Limits
             && found.discard == DiscardPolicy::New
             && found.max_age.is_zero()
@@ -97,8 +100,8 @@ impl JetStream {
     fn unfit(&self) -> Error {
         let (stream, subjects) = (&self.settings.stream, self.subject(">"));
         let advice = format_args!(
-            "it needs a stream {stream} with the subjects {subjects}, limits retention, no maximum \
-             age, discard new, one message a subject and direct gets"
+            "it needs a stream {stream} with the subjects {subjects}, file storage, limits \
+             retention, no maximum age, discard new, one message a subject and direct gets"
         );
         unavailable("use", advice)
     }

@@ -81,6 +81,23 @@ async fn jetstream_keeps_objects_and_bodies() {
 #[cfg(feature = "nats")]
 #[tokio::test]
 #[ignore = "needs scripts/broker"]
+async fn a_stream_that_a_restart_would_empty_is_refused() {
+    use async_nats::jetstream::stream::{Config, StorageType};
+
+    let (server, name) = (Broker::take("nats").await, random_token());
+    let store = jetstream(&server, &name);
+    assert!(store.reach(true).await.unwrap());
+    let client = triggerd::provider::nats::client::connect(&server.settings("URL")).await;
+    let native = async_nats::jetstream::new(client.unwrap());
+    let usual = native.get_stream(&name).await.unwrap().cached_info().config.clone();
+    native.delete_stream(&name).await.unwrap();
+    native.create_stream(Config { storage: StorageType::Memory, ..usual }).await.unwrap();
+    assert!(store.reach(true).await.unwrap_err().to_string().contains("file storage"));
+}
+
+#[cfg(feature = "nats")]
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
 async fn a_reader_goes_on_after_jetstream_is_killed() {
     let mut server = Broker::take("nats").await;
     let (store, data) = (jetstream(&server, &random_token()), noise(12 * MIB));
