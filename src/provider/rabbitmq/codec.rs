@@ -35,6 +35,9 @@ const CONTENT_ENCODING: &str = "amqp_content_encoding";
 const APP_ID: &str = "amqp_app_id";
 const USER_ID: &str = "amqp_user_id";
 
+/// The broker closes a channel that names this reply address and does not consume it.
+const DIRECT_REPLY: &str = "amq.rabbitmq.reply-to";
+
 const TRANSIENT: u8 = 1;
 const PERSISTENT: u8 = 2;
 const MAX_PRIORITY: u8 = 9;
@@ -204,6 +207,9 @@ fn set_field(message: &mut Message, name: &str, value: &AMQPValue) -> Option<()>
 /// A native responder sends to the queue of this name, and a reply topic is such a queue.
 fn native_address(reply_to: &str) -> ShortString {
     match reply_to.parse::<Destination>() {
+        Ok(to) if !to.is_topic() && to.name() == DIRECT_REPLY => {
+            names::fit(DIRECT_REPLY, MAX_SHORT_STRING_LENGTH, |c| c != '.').into()
+        }
         Ok(to) if to.is_reply() || !to.is_topic() => native_name(to.name()),
         _ => native_name(reply_to),
     }

@@ -165,6 +165,7 @@ impl Tap {
         let cancelled = self.channel.basic_cancel(consumer.tag(), Default::default()).await;
         cancelled.map_err(|cause| self.failure(cause))?;
         while let Some(delivery) = consumer.next().await {
+            self.unsettled += 1;
             take(delivery.map_err(|cause| self.failure(cause))?);
         }
         self.commands = 0;

@@ -265,6 +265,15 @@ async fn queues_that_would_lose_messages_are_not_consumed() {
 
 #[tokio::test]
 #[ignore = "needs scripts/broker"]
+async fn the_direct_reply_address_fails_no_send() {
+    let (rig, queue, address) = (Rig::new().await, queue(), "amq.rabbitmq.reply-to");
+    let request = Message { reply_to: address.into(), ..message(0) };
+    soon(rig.provider.send(&queue.destination, vec![request, message(1)])).await.unwrap();
+    assert_eq!(rig.subscribe(&queue).await.expect(0..2).await[0].message.reply_to, address);
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
 async fn names_are_only_data() {
     let (rig, start) = (Rig::new().await, random_token());
     let long = "世".repeat(74);
