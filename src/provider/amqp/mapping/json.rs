@@ -3,7 +3,13 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value as Json;
 
-use super::{id, value::Item};
+use super::{
+    id,
+    value::{Item, MAX_VALUES},
+};
+
+/// A map's member is two values, and the headers take some too.
+const MAX_MEMBERS: usize = MAX_VALUES / 4;
 
 pub fn of(item: &Item) -> Json {
     let real = |n: f64| serde_json::Number::from_f64(n).map_or(n.to_string().into(), Json::Number);
@@ -44,11 +50,14 @@ pub fn name(key: &Item) -> String {
     }
 }
 
-/// `None` unless JMS can hold it: an object or array with nothing nested, and no empty name.
+/// `None` unless JMS can hold it and we can read it back: an object or array of bounded length,
+/// with nothing nested and no empty name.
 pub fn flat(json: &Json) -> Option<Item<'_>> {
     match json {
-        Json::Array(items) => items.iter().map(scalar).collect::<Option<_>>().map(Item::List),
-        Json::Object(members) if !members.contains_key("") => {
+        Json::Array(items) if items.len() <= MAX_MEMBERS => {
+            items.iter().map(scalar).collect::<Option<_>>().map(Item::List)
+        }
+        Json::Object(members) if members.len() <= MAX_MEMBERS && !members.contains_key("") => {
             let pairs =
                 members.iter().map(|(name, value)| Some((Item::Text(name), scalar(value)?)));
             pairs.collect::<Option<_>>().map(Item::Map)

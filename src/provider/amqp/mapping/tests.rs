@@ -93,3 +93,11 @@ fn a_body_too_deep_or_too_wide_to_read_arrives_encoded_with_its_headers() {
         assert!(message.body == body);
     }
 }
+
+#[test]
+fn a_stream_too_long_to_read_as_values_still_round_trips() {
+    let mut message = Message::default();
+    message.set_body_kind(BodyKind::Stream);
+    message.body = format!("[{}1]", "1,".repeat(super::value::MAX_VALUES)).into();
+    assert!(decoded(encoded(&message)) == message);
+}

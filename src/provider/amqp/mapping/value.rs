@@ -5,7 +5,7 @@
 
 const MAX_DEPTH: usize = 32;
 /// Bounds memory, since an array's elements may take no bytes at all.
-const MAX_VALUES: usize = 1 << 19;
+pub const MAX_VALUES: usize = 1 << 19;
 
 /// Types that JMS lacks are read as the next wider one, and arrays as lists.
 #[derive(Clone, Debug, PartialEq)]
