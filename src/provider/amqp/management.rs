@@ -86,7 +86,9 @@ impl Management {
         desk.answers.grant(1, MAX_ANSWER_BYTES)?;
         let payload = encode_order(orders, arguments, &desk.reply_to);
         accepted(desk.requests.send(payload, None).await?.get().await?)?;
-        let delivery = desk.answers.arrivals().await?.swap_remove(0);
+        let delivery = desk.answers.arrivals().await?.pop();
+        let delivery =
+            delivery.ok_or_else(|| unavailable("read the answer", "it found no room"))?;
         desk.answers.settle(&[delivery.id], &DeliveryState::Accepted(Accepted {}))?;
         let mut idle = self.idle.lock();
         if idle.len() < DESKS_KEPT {

@@ -122,16 +122,17 @@ impl Taker {
         self.link.settle(&[id], &modified(false, true))
     }
 
-    /// Uses up the credit, at least `count`, and gives back what found no room.
-    async fn drain(&mut self, count: usize, bytes: usize) -> Result<()> {
+    /// Uses up the credit, at least `count`, and gives back what found no room, if anything did.
+    async fn drain(&mut self, count: usize, bytes: usize) -> Result<bool> {
         if count > 0 || self.link.has_credit()? {
             self.drain_lingers = !self.link.drain(count, bytes.saturating_add(SPARE_BYTES)).await?;
         }
-        self.link.settle(&self.link.take_spilled()?, &RELEASED)
+        let spilled = self.link.take_spilled()?;
+        self.link.settle(&spilled, &RELEASED).map(|()| !spilled.is_empty())
     }
 
     async fn clear_spill(&mut self) -> Result<()> {
-        if self.link.has_spilled()? { self.drain(0, 0).await } else { Ok(()) }
+        if self.link.has_spilled()? { self.drain(0, 0).await.map(drop) } else { Ok(()) }
     }
 
     fn give_back(&mut self, mut tags: Vec<Tag>, settlement: Settlement) -> Result<()> {
@@ -215,8 +216,8 @@ impl Reader for Taker {
         let (mut fetched, mut left) = (Vec::new(), credit);
         // Artemis also ends a drain when its socket is full, so only an empty one proves anything.
         while left.count > 0 && left.bytes > 0 {
-            let doubtful = self.drain_lingers;
-            self.drain(left.count, left.bytes).await?;
+            let mut doubtful = self.drain_lingers;
+            doubtful |= self.drain(left.count, left.bytes).await?;
             match self.link.arrived()? {
                 none if none.is_empty() && !doubtful => break,
                 none if none.is_empty() => {

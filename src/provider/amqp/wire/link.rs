@@ -123,6 +123,7 @@ impl Inbound {
     /// lowered: the broker may have used it already, and we could not tell when the last is here.
     pub fn grant(&self, count: usize, room: usize) -> Result<()> {
         self.0.with(|state| {
+            state.links[self.0.index].spill_is_news = true;
             if self.raise(state, count, room) {
                 state.flow(self.0.index, false);
             }
@@ -168,12 +169,18 @@ impl Inbound {
         self.0.with(|state| ahead(state.links[index].count, state.links[index].limit) > 0)
     }
 
-    /// Waits until something has arrived. Cancel-safe.
+    /// Waits until something has arrived or, once a grant, has spilled: a delivery that began
+    /// without room spills whatever is granted later, and holds up all behind it. Cancel-safe.
     pub async fn arrival(&self) -> Result<()> {
-        self.0.until(|state| (!state.links[self.0.index].inbox.is_empty()).then_some(())).await
+        let news = |state: &mut State| {
+            let link = &mut state.links[self.0.index];
+            let spilled = !link.spilled.is_empty();
+            (!link.inbox.is_empty() || spilled && mem::take(&mut link.spill_is_news)).then_some(())
+        };
+        self.0.until(news).await
     }
 
-    /// Waits for at least one. Cancel-safe.
+    /// Waits for an [`arrival`](Self::arrival). Cancel-safe.
     pub async fn arrivals(&self) -> Result<Vec<Delivery>> {
         self.arrival().await?;
         self.arrived()
@@ -206,5 +213,38 @@ impl Inbound {
                 }));
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fe2o3_amqp::types::messaging::Source;
+    use futures_util::FutureExt;
+    use tokio::sync::mpsc;
+
+    use super::{super::Channel, *};
+
+    #[test]
+    fn a_delivery_that_began_without_room_wakes_the_taker_once() {
+        let (out, mut frames) = mpsc::unbounded_channel();
+        let channel = Channel::new(State::begin(0, out, 100));
+        // The session hears its own frames, and so is its own broker.
+        let mut echo = || {
+            let frame = frames.try_recv().unwrap();
+            channel.shared().change(|state| state.handle(frame.body));
+        };
+        let mut attaching = Box::pin(channel.inbound(Source::default(), 1000));
+        assert!(attaching.as_mut().now_or_never().is_none());
+        echo();
+        echo();
+        let (link, _) = attaching.now_or_never().unwrap().unwrap();
+        let two_frames = Bytes::from(vec![0; 150]);
+        channel.shared().change(|state| state.transfer(0, two_frames, None, oneshot::channel().0));
+        echo();
+        link.grant(10, 1000).unwrap();
+        assert!(link.arrivals().now_or_never().is_none());
+        echo();
+        assert!(link.arrivals().now_or_never().unwrap().unwrap().is_empty());
+        assert!(link.has_spilled().unwrap() && link.arrivals().now_or_never().is_none());
     }
 }

@@ -60,6 +60,8 @@ pub struct Link {
     /// The bytes that may still arrive. Later deliveries keep no payload, and are `spilled`.
     pub room: usize,
     pub spilled: Vec<u32>,
+    /// Nobody has been woken by a spill since the last grant.
+    pub spill_is_news: bool,
     /// A larger delivery keeps no payload.
     pub largest: usize,
     partial: Option<Partial>,
