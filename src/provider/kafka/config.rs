@@ -124,7 +124,7 @@ impl Config {
             // The limit in bytes counts no headers.
             .set("queued.min.messages", "2000")
             .set("fetch.max.bytes", "1048576")
-            .set("fetch.queue.backoff.ms", "5")
+            .set("fetch.queue.backoff.ms", "1")
             .set("fetch.error.backoff.ms", "100")
             // A seek waits for the fetch under way.
             .set("fetch.wait.max.ms", "250");
