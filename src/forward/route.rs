@@ -88,7 +88,7 @@ impl Route for ToBroker {
             let count = run.len();
             let sent =
                 self.connection.provider.send(&run[0], messages.by_ref().take(count).collect());
-            sent.map(move |result| (count, result))
+            sent.map(move |result| (count, result.map_err(lasting)))
         });
         let sends = join_all(sends.collect::<Vec<_>>());
         Ok(Box::pin(async move {
@@ -117,6 +117,16 @@ impl Route for ToBroker {
         let Parcel { destination, message, .. } = parcel;
         let open = Open { destination, message, upload_id, ..Default::default() };
         self.site.producer.upload(&self.connection, open, frames).await.map(drop)
+    }
+}
+
+/// A destination that the broker cannot make or will not write to must not hold up the others.
+fn lasting(cause: Error) -> Error {
+    match cause.reason() {
+        Reason::WrongState | Reason::AlreadyExists => {
+            Reason::Unsupported.because(cause.to_string())
+        }
+        _ => cause,
     }
 }
 

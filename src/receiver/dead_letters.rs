@@ -2,7 +2,7 @@
 
 use super::{Ticket, shared::Shared};
 use crate::{
-    error::Result,
+    error::{Reason, Result},
     message::{Message, dead_letter::Cause, time},
     provider::Settlement,
 };
@@ -21,30 +21,44 @@ pub struct Doomed {
 /// Sends the dead letters and then acknowledges their messages. On an error, `doomed` keeps those
 /// that are still unsettled. Not cancel-safe.
 pub(super) async fn bury(shared: &Shared, doomed: &mut Vec<Doomed>) -> Result<()> {
-    let options = &shared.options;
-    while !doomed.is_empty() {
+    let (mut refusal, mut passed_over) = (None, 0);
+    while passed_over < doomed.len() {
         let mut bytes = 0;
         let fits = |letter: &&Doomed| {
             bytes += letter.ticket.weight();
-            bytes <= BATCH_BYTES
+            // After a refusal they go one by one, so that the one at fault holds up no other.
+            bytes <= BATCH_BYTES && refusal.is_none()
         };
-        let batch = &doomed[..doomed.iter().take_while(fits).count().max(1)];
-        let absent = batch.iter().filter(|letter| letter.message.is_none());
-        let absent: Vec<_> = absent.map(|letter| letter.ticket).collect();
-        let reread = if absent.is_empty() { Vec::new() } else { shared.reread(&absent).await? };
-        let mut reread = reread.into_iter();
-        let now = time::now_millis();
-        let letters = batch.iter().map(|letter| {
-            let mut message = letter.message.clone().or_else(|| reread.next())?;
-            letter.cause.stamp(&mut message, options.origin.as_ref(), now);
-            Some(message)
-        });
-        let letters = letters.collect::<Option<Vec<_>>>().ok_or_else(super::stale)?;
-        let count = letters.len();
-        options.connection.provider.send(&options.dead_letter_queue, letters).await?;
-        let tickets: Vec<_> = doomed.drain(..count).map(|letter| letter.ticket).collect();
-        shared.state.lock().counters.dead_lettered += count as u64;
-        shared.settle_plainly(&tickets, Settlement::Acknowledge).await?;
+        let count = doomed[passed_over..].iter().take_while(fits).count().max(1);
+        let batch = passed_over..passed_over + count;
+        match send(shared, &doomed[batch.clone()]).await {
+            Ok(()) => {
+                let tickets: Vec<_> = doomed.drain(batch).map(|letter| letter.ticket).collect();
+                shared.state.lock().counters.dead_lettered += count as u64;
+                shared.settle_plainly(&tickets, Settlement::Acknowledge).await?;
+            }
+            Err(cause) if cause.reason() == Reason::LimitExceeded => {
+                passed_over += usize::from(count == 1);
+                refusal = Some(cause);
+            }
+            Err(cause) => return Err(cause),
+        }
     }
-    Ok(())
+    refusal.filter(|_| !doomed.is_empty()).map_or(Ok(()), Err)
+}
+
+async fn send(shared: &Shared, batch: &[Doomed]) -> Result<()> {
+    let options = &shared.options;
+    let absent = batch.iter().filter(|letter| letter.message.is_none());
+    let absent: Vec<_> = absent.map(|letter| letter.ticket).collect();
+    let reread = if absent.is_empty() { Vec::new() } else { shared.reread(&absent).await? };
+    let mut reread = reread.into_iter();
+    let now = time::now_millis();
+    let letters = batch.iter().map(|letter| {
+        let mut message = letter.message.clone().or_else(|| reread.next())?;
+        letter.cause.stamp(&mut message, options.origin.as_ref(), now);
+        Some(message)
+    });
+    let letters = letters.collect::<Option<Vec<_>>>().ok_or_else(super::stale)?;
+    options.connection.provider.send(&options.dead_letter_queue, letters).await
 }

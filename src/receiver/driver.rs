@@ -13,7 +13,6 @@ use crate::{
 };
 
 const LAZY_ACKNOWLEDGEMENT: Duration = Duration::from_millis(50);
-const BURIAL_RETRY: Duration = Duration::from_secs(1);
 /// Nobody announces that the budget has room again.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);
 
@@ -57,6 +56,7 @@ async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Error {
         drained: false,
         acknowledge_at: None,
         bury_at: Instant::now(),
+        burials: Default::default(),
     };
     let Err(cause) = tokio::select! {
         ended = session.pump() => ended,
@@ -95,6 +95,7 @@ struct Session<'a> {
     drained: bool,
     acknowledge_at: Option<Instant>,
     bury_at: Instant,
+    burials: backoff::Reconnection,
 }
 
 impl Session<'_> {
@@ -154,8 +155,11 @@ impl Session<'_> {
         let mut doomed = mem::take(&mut self.shared.state.lock().condemned);
         if let Err(cause) = dead_letters::bury(self.shared, &mut doomed).await {
             let queue = &self.shared.options.dead_letter_queue;
-            tracing::warn!(%queue, %cause, "cannot store dead letters; they stay unacknowledged");
-            self.bury_at = Instant::now() + BURIAL_RETRY;
+            let (delay, news) = self.burials.handle_failure(&cause, self.bury_at.elapsed());
+            if news {
+                tracing::warn!(%queue, %cause, "cannot store dead letters; they stay unacknowledged");
+            }
+            self.bury_at = Instant::now() + delay;
             self.shared.state.lock().condemned.append(&mut doomed);
         }
     }

@@ -74,6 +74,9 @@ impl Provider for Frail {
         if destination.name() == DEAD && self.refuses_dead_letters.load(SeqCst) {
             return Box::pin(async { away() });
         }
+        if destination.name() == DEAD && messages.iter().any(|message| message.id == "unfit") {
+            return Box::pin(async { Err(Reason::LimitExceeded.because("it is too large")) });
+        }
         self.inner.send(destination, messages)
     }
 
@@ -302,4 +305,14 @@ async fn the_brokers_lease_is_renewed_for_what_runs_backs_off_and_is_prefetched(
     rig.next("c").await;
     rig.next("d").await;
     until(async || *rig.subscription().extended.lock() == 5).await;
+}
+
+#[tokio::test]
+async fn a_dead_letter_that_does_not_fit_stays_unacknowledged_and_holds_up_no_other() {
+    let rig = Rig::new(Trigger::default(), &[]).await;
+    let expire_time = Some(crate::message::time::timestamp(1));
+    let expired = |id: &str| Message { id: id.into(), expire_time, ..Default::default() };
+    let messages = ["a", "unfit", "b"].map(expired).to_vec();
+    rig.broker.send(&Destination::queue("in"), messages).await.unwrap();
+    until(async || (rig.depth(DEAD).await, rig.depth("in").await) == (2, 1)).await;
 }

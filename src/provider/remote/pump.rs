@@ -142,7 +142,12 @@ impl Pump {
                 self.settle(tags, settlement, answers).await?;
             }
             Command::Commit(tags, sends, answer) => {
+                let count = tags.len();
                 let tags = self.stock.handle_settled(tags, Settlement::Acknowledge);
+                if tags.len() < count {
+                    let message = "a message of the transaction is no longer held";
+                    return Err(Reason::StaleAckId.because(message));
+                }
                 match self.live.call(self.reader.commit(tags, sends)).await {
                     Ok(confirmation) => self.confirm(confirmation, vec![answer]),
                     Err(cause) if cause.reason().is_transient() => return Err(unconfirmed(cause)),

@@ -82,7 +82,8 @@ impl Artemis {
 
 impl Queue {
     pub(super) fn count(&self) -> u64 {
-        self.message_count.parse().unwrap_or(0)
+        // A count that has drifted below zero does not show that the queue is empty.
+        self.message_count.parse().unwrap_or(1)
     }
 
     pub(super) fn is_subscription(&self) -> bool {
