@@ -3,12 +3,13 @@
 //! The protos' descriptors drive the reading, so that a new field needs nothing here and an error
 //! arises while the parser still knows the line.
 
-use std::{cell::RefCell, collections::BTreeSet, fmt, io::Read};
+use std::{cell::RefCell, collections::BTreeSet, fmt, io::Read, sync::LazyLock};
 
 use bytesize::ByteSize;
 use prost_reflect::{
     DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
 };
+use regex::Regex;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::UserMessageFormatter;
 
@@ -36,13 +37,16 @@ impl Draft {
     }
 
     /// Reads a trigger in YAML or JSON.
-    pub fn read(reader: impl Read) -> Result<Self> {
+    pub fn read(mut reader: impl Read) -> Result<Self> {
+        let mut text = Vec::new();
+        reader.read_to_end(&mut text).context("read the trigger")?;
+        check_negations(&String::from_utf8_lossy(&text))?;
         let given = RefCell::default();
         let seed =
             Fields { of: descriptor("Trigger")?, prefix: Some(String::new()), given: &given };
-        let options = serde_saphyr::options! { with_snippet: false };
+        let options = serde_saphyr::options! { with_snippet: false, reject_unsupported_tags: true };
         let message = serde_saphyr::with_deserializer_from_reader_with_options(
-            reader,
+            &text[..],
             options,
             |deserializer| seed.deserialize(deserializer),
         );
@@ -79,6 +83,17 @@ impl Draft {
         self.given.retain(|path| path != "name" && path != "etag");
         Ok((self.message.transcode_to().context("read the settings")?, self.given))
     }
+}
+
+/// To YAML a leading `!` is a tag, so it would drop it and leave the opposite filter.
+fn check_negations(text: &str) -> Result<(), String> {
+    static NEGATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?im)^[^#'\x22\n]*\bfilter\s*:\s+!").expect("a valid pattern")
+    });
+    NEGATION.find(text).map_or(Ok(()), |found| {
+        let line = text[..found.end()].lines().count();
+        Err(format!("line {line}: put a filter that starts with ! in single quotes"))
+    })
 }
 
 /// Reads an argument such as `retry.delay=1s`.
@@ -315,6 +330,8 @@ mod tests {
             ("name: a\n\nsources: orders\n", "a list of sources"),
             ("name: a\nsources:\n- orders\n", "`destination: ...`"),
             ("name: a\n\nbatch_size: -1\n", "whole number"),
+            ("name: a\nrules:\n- filter: ! has(body.a)\n", "single quotes"),
+            ("name: a\n\nrules: [{service: s, filter: !has(body.a) && true}]\n", "single quotes"),
         ] {
             let error = read(text).unwrap_err().to_string();
             assert!(error.contains(fault) && error.contains("line 3"), "{error}");

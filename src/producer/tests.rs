@@ -357,9 +357,14 @@ async fn malformed_uploads_are_refused_by_field() {
     assert_refused(rig.call(rig.open(""), &wrong).await, Reason::ChecksumMismatch, "finish.crc32c");
 
     rig.connection = connect("default", rig.broker.clone(), None);
-    for open in [rig.open(""), rig.open("id"), Open { live: true, ..rig.open("") }] {
+    let live = Open { live: true, ..rig.open("") };
+    for (open, field) in
+        [(rig.open(""), ""), (rig.open("id"), "open.upload_id"), (live, "open.live")]
+    {
         let result = rig.call(open, &[chunk(None, vec![0; SMALL_BROKER]), FINISH]).await;
-        assert!(assert_refused(result, Reason::Unsupported, "").to_string().contains("body_store"));
+        assert!(
+            assert_refused(result, Reason::Unsupported, field).to_string().contains("body_store")
+        );
     }
     assert!(rig.waiting().await.is_empty());
 }

@@ -54,6 +54,7 @@ pub struct ServiceConfig {
     #[serde(default, deserialize_with = "or_empty")]
     pub headers: HashMap<Text<HeaderName>, Text<HeaderValue>>,
     /// The execute users that may call it; anyone if absent.
+    #[serde(default, deserialize_with = "present")]
     pub allow: Option<Vec<String>>,
 }
 
@@ -75,7 +76,7 @@ impl Config {
         let unreadable = |cause| Error::io(Reason::InvalidArgument, format!("read {name}"), &cause);
         let file = File::open(path).map_err(unreadable)?;
         // A snippet could show a secret on a neighbouring line.
-        let options = serde_saphyr::options! { with_snippet: false };
+        let options = serde_saphyr::options! { with_snippet: false, reject_unsupported_tags: true };
         let config: Option<Self> = serde_saphyr::from_reader_with_options(file, options)
             .map_err(|cause| Reason::InvalidArgument.because(format!("{name}: {cause}")))?;
         let mut config = config.unwrap_or_default();
@@ -135,10 +136,17 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
 }
 
 /// A section whose entries are all commented out is null to YAML.
-pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     section: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(section).map(Option::unwrap_or_default)
+}
+
+/// Tells such a section from one that is left out.
+pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    section: D,
+) -> Result<Option<T>, D::Error> {
+    or_empty(section).map(Some)
 }
 
 /// Fills in environment variables after parsing, so that no value can change the file's structure.

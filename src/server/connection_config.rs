@@ -3,11 +3,11 @@
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use url::Url;
 
 use super::{
-    config::{Text, or_empty},
+    config::{Text, present},
     connection_store::StoreConfig,
     forward_config::ForwardConfig,
 };
@@ -151,10 +151,6 @@ impl BrokerUrl {
             address.parse().map_err(|_| "its host is no name in ASCII, nor an IP address")?;
         Ok(Self::Triggerd { address, connection: settings.path() })
     }
-}
-
-fn present<'de, D: Deserializer<'de>>(section: D) -> Result<Option<ForwardConfig>, D::Error> {
-    or_empty(section).map(Some)
 }
 
 impl FromStr for BrokerUrl {

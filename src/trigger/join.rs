@@ -44,6 +44,10 @@ impl Join {
         let timeout = time::duration("timeout", setting.timeout)?;
         let kind = JoinType::try_from(setting.r#type)
             .map_err(|_| Error::invalid("type", "give AND, XOR or OR"))?;
+        let configured = !setting.key.is_empty() || timeout.is_some() || setting.never_expires;
+        if kind == JoinType::Unspecified && configured {
+            return Err(Error::invalid("type", "a key or timeout needs a type; give AND or XOR"));
+        }
         if matches!(kind, JoinType::Unspecified | JoinType::Or) {
             return Ok(None);
         }

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use prost::Message as _;
 
 use super::{
+    dead_letters::replay_queue,
     history::{Detection, digest, optional_service},
     join::Join,
     retry::Retry,
@@ -14,7 +15,11 @@ use crate::{
     connection::{Connection, Connections},
     error::{Error, Reason, Result},
     filter::{Filter, Subject},
-    message::{Destination, MAX_BATCH, Message, check_name, dead_letter::Origin, time},
+    message::{
+        Destination, MAX_BATCH, Message, check_name,
+        dead_letter::{Origin, queue_of_trigger},
+        time,
+    },
     proto::{self, AckMode},
     provider::SubscriptionSpec,
     receiver::{DEFAULT_LEASE, Tuning, ack_mode, subscription_spec},
@@ -196,6 +201,12 @@ fn sources(trigger: &proto::Trigger, connection: &Connection) -> Result<Vec<Sour
     each("sources", &trigger.sources, MAX_SOURCES, |source| {
         let proto::Source { destination, selector, durable_subscription, non_durable } = source;
         let mut spec = subscription_spec(connection, destination, selector, durable_subscription)?;
+        if [queue_of_trigger(&trigger.name), replay_queue(&trigger.name)]
+            .contains(&spec.destination)
+        {
+            let message = "this queue is the trigger's own; replay its dead letters instead";
+            return Err(Error::invalid("destination", message));
+        }
         let siblings: Vec<_> =
             earlier.iter().filter(|e| e.destination == spec.destination).collect();
         if *non_durable && (spec.durable.is_some() || !spec.destination.is_topic()) {

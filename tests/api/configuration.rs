@@ -69,3 +69,10 @@ async fn a_stored_trigger_whose_connection_is_gone_is_named() {
     let said = complaint(&server, "");
     assert!(said.contains("shop:new") && said.contains("\"orders\""), "{said}");
 }
+
+#[tokio::test]
+async fn an_allow_list_whose_entries_are_commented_out_admits_nobody() {
+    let server = Server::with_config("services:\n  s:\n    allow:\n    # - alice\n").await;
+    let refused = server.create_trigger(trigger("t", &["q"], "s")).await;
+    assert_eq!(refusal(refused).1, "PERMISSION_DENIED");
+}

@@ -242,6 +242,10 @@ async fn what_cannot_work_is_refused_with_its_field_at_create_and_update() {
         ("sources", |t| t.sources = (0..33).map(|n| source(&format!("q{n}"), "")).collect()),
         ("sources[1].destination", |t| t.sources.push(source("queue://in", ""))),
         ("sources[0].destination", |t| t.sources[0].destination = "a b".into()),
+        ("sources[0].destination", |t| {
+            t.sources[0].destination = format!("dead.trigger.{}", t.name)
+        }),
+        ("join.type", |t| join(t, JoinType::Unspecified).key = "order".into()),
         ("sources[0].selector", |t| t.sources[0].selector = "a = ".into()),
         ("sources[0].durable_subscription", |t| t.sources[0].durable_subscription = "d".into()),
         ("sources[0].non_durable", |t| t.sources[0].non_durable = true),

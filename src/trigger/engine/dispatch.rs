@@ -197,6 +197,7 @@ impl Engine {
         deliveries.extend(parts().zip(run * DELIVERIES_IN_A_RUN..).map(deliver));
         let idempotency_key = match (deliveries.len(), jobs.first()) {
             (1, Some(job)) => message_key(&job.part.message).into_owned(),
+            _ if parts().any(|part| message_key(&part.message).is_empty()) => String::new(),
             (_, Some(_)) => digest(parts().map(|part| message_key(&part.message))),
             (_, None) => String::new(),
         };

@@ -61,7 +61,7 @@ impl Http {
         let mut deliveries = mem::take(&mut invocation.deliveries);
         if deliveries.len() > 1 {
             let head = |(index, delivery): (usize, Delivery)| {
-                let event = Attributes::new(&invocation, Some(&delivery), "")
+                let event = Attributes::new(&invocation, Some(&delivery), &random_token())
                     .json_head(content_type(&delivery));
                 (format!("{}{event}", if index == 0 { "[" } else { "\"}," }), delivery)
             };
