@@ -187,19 +187,17 @@ impl Consumer {
         let deadline = Instant::now() + timeout.unwrap_or_default();
         let _call = self.begin_call();
         self.receiver.set_appetite(count);
-        let demand = self.receiver.demand(count);
+        let mut demand = self.receiver.demand(count);
         loop {
             self.requeue_broken();
             let filled = self.fill(count).await;
             self.check_open()?;
-            let filled = match lend() {
-                Ok(Some(lent)) => {
-                    drop(demand);
-                    return Ok(Some(lent));
-                }
-                Ok(None) => filled,
-                Err(error) => return Err(error),
-            };
+            // Or the receiver could fetch again for a demand that this very call has just met.
+            demand.set(0);
+            if let Some(lent) = lend()? {
+                return Ok(Some(lent));
+            }
+            demand.set(count);
             if matches!(filled, Ok(Filled::Enough)) {
                 continue;
             }

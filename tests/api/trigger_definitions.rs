@@ -291,9 +291,10 @@ async fn what_cannot_work_is_refused_with_its_field_at_create_and_update() {
     let rig = Rig::new(plain()).await;
     let before = get(&rig, NAME).await.unwrap();
     for (expected, spoil) in cases {
-        let mut bad = plain();
+        let (mut bad, mut new) = (plain(), Trigger { name: "new".into(), ..plain() });
         spoil(&mut bad);
-        let created = rig.create_trigger(Trigger { name: "new".into(), ..bad.clone() }).await;
+        spoil(&mut new);
+        let created = rig.create_trigger(new).await;
         for (code, _, field) in [refusal(created), refusal(rig.replace(bad, false).await)] {
             assert_eq!((code, field), (Code::InvalidArgument, format!("trigger.{expected}")));
         }

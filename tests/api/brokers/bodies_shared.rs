@@ -238,7 +238,7 @@ async fn a_wrong_store_setting_is_named_and_shows_no_secret() {
     let store = |settings: &str| on_redis(&format!("body_store: {{{settings}}}"));
     let s3 = |more: &str| store(&format!("url: 's3://b', endpoint: 'http://{address}', {more}"));
     let mut cases = vec![
-        ("url: 'embedded://', body_store: {}".to_owned(), "body_store: the embedded"),
+        ("url: 'embedded://', body_store: {}".to_owned(), "body_store: this kind"),
         (on_redis("body_retention: 1h"), "body_retention"),
         (store(""), "body_store.url"),
         (store(&format!("url: 'ftp://me:hunter2@{address}'")), "no store takes"),
