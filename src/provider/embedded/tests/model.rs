@@ -105,6 +105,16 @@ impl Run {
         Ok(())
     }
 
+    /// Whether `found` has the messages of `next`. Counts that were never confirmed may be there in
+    /// part, since a rewrite copies those of its own segments from memory.
+    fn leads_to(&self, next: &Model, found: &Model) -> bool {
+        (0..BACKLOGS.len()).all(|at| {
+            let is_known =
+                |(key, count)| [&self.model, next].iter().any(|m| m[at].get(key) == Some(count));
+            found[at].keys().eq(next[at].keys()) && found[at].iter().all(is_known)
+        })
+    }
+
     /// Checks that the broker holds what one of the possible models does, and attaches to it.
     async fn resume(&mut self, broker: &Embedded) -> Result<Vec<Taker>, String> {
         let (mut found, mut takers) = (Model::default(), Vec::new());
@@ -115,7 +125,7 @@ impl Run {
             let subscription = broker.subscribe(&backlog(name)).await.unwrap();
             takers.push(Taker { subscription, held: Vec::new() });
         }
-        if found != self.model && !self.possible.contains(&found) {
+        if found != self.model && !self.possible.iter().any(|next| self.leads_to(next, &found)) {
             return Err(format!("found {found:?}\ninstead of {:?}", self.model));
         }
         self.model = found;
