@@ -123,6 +123,14 @@ async fn prefetch_follows_count_and_threshold_changes_live_and_is_given_back() {
     update(&server, patch, &[]).await.unwrap();
     server.await_status("c", |s| (s.prefetch_count, s.waiting) == (10, 17)).await;
     server.await_status("c", |s| s.waiting == 0).await;
+}
+
+#[tokio::test]
+async fn what_an_idle_consumer_gives_back_goes_to_one_that_fetches_nothing_ahead() {
+    let server = Server::with_consumer(|c| c.prefetch = prefetch(5, 2)).await;
+    server.send("q", (0..30).map(message)).await;
+    server.receive("c", 3).await;
+    server.await_status("c", |s| (s.fetches, s.waiting) == (2, 0)).await;
 
     let single = Consumer { prefetch: prefetch(1, 0), ..consumer("single", "q") };
     server.create_consumer(single).await.unwrap();

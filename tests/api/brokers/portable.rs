@@ -9,6 +9,7 @@ use crate::{
     harness::{BROKER_VARIABLE, Server},
 };
 
+/// Those that do not count on the broker having what was given back by the very next call.
 const TESTS: &[&str] = &[
     "consumers::prefetch_follows_count_and_threshold_changes_live_and_is_given_back",
     "consumers::every_subscription_gets_a_topics_messages_and_a_durable_one_keeps_them",
@@ -33,15 +34,15 @@ const TESTS: &[&str] = &[
     "trigger_outcomes::an_outcome_answers_a_request",
     "trigger_outcomes::a_message_that_always_fails_gets_one_schedule_and_nothing_overtakes_it",
     "trigger_outcomes::a_message_that_kills_its_workers_dies_alone",
-    "trigger_routing::only_a_durable_topic_keeps_messages_while_the_trigger_is_disabled",
     "trigger_routing::a_message_that_expires_while_it_waits_for_a_worker_is_a_dead_letter",
-    "trigger_states::a_disabled_trigger_finishes_what_runs_and_gives_back_the_rest",
     "trigger_states::sigterm_lets_the_running_handler_finish_and_send_and_costs_the_rest_nothing",
     "trigger_states::serial_order_holds_through_updates_suspensions_and_restarts_under_load",
 ];
 
 /// The broker, and the start of the name of a test that asks for more than its page promises.
 const EXCEPTIONS: &[(&str, &str)] = &[
+    // It expires what has not been fetched by itself.
+    ("artemis", "trigger_routing::a_message_that_expires"),
     // A topic has no depth.
     ("rabbitmq", "consumers::every_subscription"),
     // Another process sees a prefetch in the delivery count, or sees no count.
