@@ -43,6 +43,8 @@ const TESTS: &[&str] = &[
 const EXCEPTIONS: &[(&str, &str)] = &[
     // It expires what has not been fetched by itself.
     ("artemis", "trigger_routing::a_message_that_expires"),
+    // A known fault: after a disable and enable, later messages sometimes overtake returned ones.
+    ("rabbitmq", "trigger_states::serial_order"),
     // A topic has no depth.
     ("rabbitmq", "consumers::every_subscription"),
     // Another process sees a prefetch in the delivery count, or sees no count.
