@@ -48,6 +48,8 @@ pub enum Reason {
     MessageTooLarge,
     /// An operator has paused what the call needs.
     Paused,
+    /// A one-shot source has delivered all that it had, and all of it is acknowledged.
+    Finished,
     BrokerUnavailable,
     /// The body store or state store is unreachable, or is not the manifest's.
     StoreUnavailable,

@@ -24,7 +24,7 @@ fn code(reason: Reason) -> Code {
         Unsupported | WrongState | StaleAckId | BacklogWouldBeLost => Code::FailedPrecondition,
         EtagMismatch | UploadIncomplete | Superseded | UploadAborted => Code::Aborted,
         PermissionDenied => Code::PermissionDenied,
-        WrongOffset => Code::OutOfRange,
+        WrongOffset | Finished => Code::OutOfRange,
         ChecksumMismatch | BodyLost => Code::DataLoss,
         ReadTimeout | ReplyTimeout => Code::DeadlineExceeded,
         DiskFull | TooMany | OverQuota | MessageTooLarge => Code::ResourceExhausted,

@@ -63,6 +63,10 @@ impl Provider for Escorted {
         self.escort.broker.health()
     }
 
+    fn check_destination(&self, destination: &Destination) -> Result<()> {
+        self.escort.broker.check_destination(destination)
+    }
+
     fn send(&self, to: &Destination, mut messages: Vec<Message>) -> Confirmation {
         if self.turns.is_free(to) && !messages.iter().any(|one| self.escort.concerns(one)) {
             return self.escort.broker.send(to, messages);

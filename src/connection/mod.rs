@@ -14,7 +14,9 @@ use crate::{
     body::{Bodies, BodyHold, BodyHolder},
     error::{Error, Reason, Result, quote},
     message::{Destination, Manifest, Message},
-    provider::{Backlog, Credit, Page, Provider, Subscription, SubscriptionSpec, sift},
+    provider::{
+        Backlog, Credit, Page, Provider, Subscription, SubscriptionSpec, only_receives, sift,
+    },
 };
 
 pub const DEFAULT_CONNECTION: &str = "default";
@@ -50,6 +52,14 @@ impl Connection {
             broker,
             has_rivals: false,
             outbox: None,
+        }
+    }
+
+    /// Refuses a source.
+    pub fn check_takes_sends(&self) -> Result<()> {
+        match self.provider.capabilities().receive_only {
+            true => Err(only_receives(&self.name)),
+            false => Ok(()),
         }
     }
 

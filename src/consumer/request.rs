@@ -23,6 +23,7 @@ impl Consumers {
         admitted: impl FnOnce(),
     ) -> Result<RequestResponse> {
         let connection = self.context.connections.get(&request.connection)?;
+        connection.check_takes_sends()?;
         let destination = Destination::parse_field(&request.destination)?;
         let timeout = time::duration("timeout", request.timeout)?.unwrap_or(DEFAULT_TIMEOUT);
         let missing = || Error::invalid("message", "give the message to send");

@@ -103,6 +103,12 @@ pub fn unstamp(message: &mut Message) -> DeadLetter {
     letter
 }
 
+/// Whether the server fills this queue with a taker's dead letters or replays.
+pub fn is_own_queue(destination: &Destination) -> bool {
+    let prefixes = ["dead.trigger.", "dead.consumer.", "dead.queue.", "replay.trigger."];
+    prefixes.iter().any(|prefix| destination.as_str().starts_with(prefix))
+}
+
 pub fn queue_of_trigger(name: &str) -> Destination {
     Destination::queue(&format!("dead.trigger.{name}"))
 }

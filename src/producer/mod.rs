@@ -102,6 +102,7 @@ fn check(connection: &Connection, to: &Destination, messages: &mut [Message]) ->
         let text = format!("there are {count}; give at most {MAX_BATCH} in one batch");
         return Err(Reason::LimitExceeded.because(text).at("messages").for_all(count));
     }
+    connection.check_takes_sends().map_err(|error| error.for_all(count))?;
     let (fit, now) = (Fit::of(connection), time::timestamp(time::now_millis()));
     let mut checked = Checked { weight: 0, oversized: Vec::new() };
     for (index, message) in messages.iter_mut().enumerate() {

@@ -45,6 +45,7 @@ impl Producer {
         open: Open,
         frames: impl Stream<Item = Result<Frame>> + Send + Unpin,
     ) -> Result<SendStreamResponse> {
+        connection.check_takes_sends().map_err(|error| error.at("open"))?;
         let (destination, spec) = plan(connection, open).map_err(|error| error.at("open"))?;
         let ceiling = match connection.check_retention(&destination) {
             Err(refusal) if spec.live => return Err(refusal.at("open.live")),

@@ -7,7 +7,8 @@
 //! Methods that return a [`Confirmation`] start their work before they return, in call order, and
 //! never block. The caller bounds how much is under way.
 //!
-//! For a broker on a network, implement the narrower traits of [`remote`] instead.
+//! For a broker on a network, implement the narrower traits of [`remote`] instead, and for an
+//! origin that is no broker, those of [`source`].
 
 #[cfg(feature = "amqp")]
 pub mod amqp;
@@ -24,6 +25,7 @@ pub mod redis;
 pub mod registry;
 pub mod remote;
 pub mod sift;
+pub mod source;
 mod types;
 
 use std::sync::Arc;
@@ -32,7 +34,7 @@ use async_trait::async_trait;
 
 pub use self::types::*;
 use crate::{
-    error::{Confirmation, Error, Reason, Result},
+    error::{Confirmation, Error, Reason, Result, quote},
     message::{Destination, Message},
     selector::Selector,
 };
@@ -57,6 +59,11 @@ pub trait Provider: Send + Sync + 'static {
 
     /// Why the broker cannot take messages now, if it cannot.
     fn health(&self) -> Result<()>;
+
+    /// Refuses a destination that can never be subscribed to.
+    fn check_destination(&self, _destination: &Destination) -> Result<()> {
+        Ok(())
+    }
 
     /// Sends messages, which keep their order within and across calls. It confirms only what is
     /// durable. A message that may have arrived fails with [`Reason::OutcomeUnknown`], and mixed
@@ -157,6 +164,13 @@ pub trait Subscription: Send + Sync + 'static {
 /// The refusal of a provider that is [`Capabilities::send_only`].
 pub fn only_sends() -> Error {
     let message = "this connection only sends; ask the server on its far side";
+    Reason::Unsupported.because(message).at("connection")
+}
+
+/// The refusal of a provider that is [`Capabilities::receive_only`].
+pub fn only_receives(connection: &str) -> Error {
+    let name = quote(connection);
+    let message = format!("the connection {name} is a source and takes no sends; name a broker's");
     Reason::Unsupported.because(message).at("connection")
 }
 

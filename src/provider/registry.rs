@@ -62,8 +62,8 @@ fn entry(url: &Url) -> Result<&'static Entry> {
         let schemes = PROVIDERS.iter().flat_map(|entry| entry.schemes);
         let known: String = schemes.map(|scheme| format!(", {scheme}://")).collect();
         Reason::InvalidArgument.because(format!(
-            "no provider takes this URL; this build has embedded://, triggerd://{known}, and each other \
-             provider is a Cargo feature"
+            "no provider takes this URL; this build has sources, embedded://, triggerd://{known}, \
+             and each other provider is a Cargo feature"
         ))
     })
 }

@@ -32,6 +32,8 @@ pub struct Capabilities {
     pub deduplicates: bool,
     /// Nothing can be received from it.
     pub send_only: bool,
+    /// It is a [source](super::source), and takes only its own dead letters and replays.
+    pub receive_only: bool,
 }
 
 impl Capabilities {
@@ -49,6 +51,7 @@ impl Capabilities {
         listing: true,
         deduplicates: false,
         send_only: false,
+        receive_only: false,
     };
 }
 
@@ -71,6 +74,14 @@ pub struct Credit {
     pub count: usize,
     /// Stop once the messages' [weight](Message::weight) reaches this.
     pub bytes: usize,
+}
+
+impl Credit {
+    /// What is left after a message of this weight, if anything.
+    pub fn after(self, weight: usize) -> Option<Self> {
+        let (count, bytes) = (self.count.saturating_sub(1), self.bytes.saturating_sub(weight));
+        (count > 0 && bytes > 0).then_some(Self { count, bytes })
+    }
 }
 
 /// Names a message within the subscription that fetched it. Released messages are delivered again

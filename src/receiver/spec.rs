@@ -47,6 +47,7 @@ pub fn subscription_spec(
         return Err(provider::only_sends());
     }
     let destination = Destination::parse_field(destination)?;
+    connection.provider.check_destination(&destination).map_err(|error| error.at("destination"))?;
     let selector = Selector::parse(selector).map_err(|error| error.at("selector"))?;
     if selector.is_some()
         && !destination.is_topic()

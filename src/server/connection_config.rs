@@ -10,6 +10,7 @@ use super::{
     config::{Text, present},
     connection_store::StoreConfig,
     forward_config::ForwardConfig,
+    source_config::{HeartbeatConfig, SOURCES, SourceKind},
 };
 use crate::{
     error::{Error, Result},
@@ -21,6 +22,17 @@ use crate::{
 };
 
 const DEFAULT_PORT: u16 = 7420;
+const BROKER_KEYS: &[&str] = &[
+    "forward",
+    "username",
+    "password",
+    "tls",
+    "create",
+    "lease",
+    "max_message_size",
+    "body_store",
+    "body_retention",
+];
 const LEAST_LEASE: Duration = Duration::from_secs(1);
 const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 const LEAST_MESSAGE_SIZE: ByteSize = ByteSize::kib(16);
@@ -41,6 +53,7 @@ pub struct ConnectionConfig {
     max_message_size: Option<Text<ByteSize>>,
     pub body_store: Option<StoreConfig>,
     pub body_retention: Option<Text<humantime::Duration>>,
+    pub heartbeat: Option<HeartbeatConfig>,
 }
 
 /// The paths are relative to the file.
@@ -55,6 +68,7 @@ pub struct TlsConfig {
 pub enum BrokerUrl {
     Embedded,
     Remote(Url),
+    Source(&'static SourceKind, Url),
     /// A connection of another server.
     Triggerd {
         address: Address,
@@ -83,11 +97,17 @@ impl ConnectionConfig {
         self.forward.clone().or_else(|| needed.then(ForwardConfig::default))
     }
 
-    /// `None` for the embedded broker and for another triggerd.
+    /// `None` for all but a broker on a network.
     pub fn settings(&self) -> Result<Option<Settings>> {
-        let BrokerUrl::Remote(url) = &self.url.0 else {
-            return self.check_no_settings().map(|()| None);
-        };
+        match &self.url.0 {
+            BrokerUrl::Remote(url) => self.check_only(BROKER_KEYS).and(self.to(url).map(Some)),
+            BrokerUrl::Source(kind, _) => self.check_only(kind.keys).map(|()| None),
+            _ => self.check_only(&["forward"]).map(|()| None),
+        }
+    }
+
+    /// How to reach the server at `url`.
+    pub fn to(&self, url: &Url) -> Result<Settings> {
         let usual = Settings::new(url.clone());
         let lease = self.lease.as_ref().map_or(usual.lease, |lease| *lease.0);
         if !(LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
@@ -98,7 +118,7 @@ impl ConnectionConfig {
             let message = format!("give at least {LEAST_MESSAGE_SIZE}");
             return Err(Error::invalid("max_message_size", message));
         }
-        Ok(Some(Settings {
+        Ok(Settings {
             username: self.username.clone().map(|text| text.0),
             password: self.password.clone().map(|text| text.0),
             tls: self.tls.as_ref().map(TlsConfig::files).transpose()?.unwrap_or_default(),
@@ -106,11 +126,12 @@ impl ConnectionConfig {
             lease,
             max_message_bytes: max_size.map(|size| size.as_u64() as usize),
             ..usual
-        }))
+        })
     }
 
-    fn check_no_settings(&self) -> Result<()> {
+    fn check_only(&self, allowed: &[&str]) -> Result<()> {
         let given = [
+            ("forward", self.forward.is_some()),
             ("username", self.username.is_some()),
             ("password", self.password.is_some()),
             ("tls", self.tls.is_some()),
@@ -119,8 +140,10 @@ impl ConnectionConfig {
             ("max_message_size", self.max_message_size.is_some()),
             ("body_store", self.body_store.is_some()),
             ("body_retention", self.body_retention.is_some()),
+            ("heartbeat", self.heartbeat.is_some()),
         ];
-        given.into_iter().find(|(_, given)| *given).map_or(Ok(()), |(field, _)| {
+        let stray = given.into_iter().find(|(key, given)| *given && !allowed.contains(key));
+        stray.map_or(Ok(()), |(field, _)| {
             Err(Error::invalid(field, "this kind of connection has no such setting; remove it"))
         })
     }
@@ -164,6 +187,9 @@ impl FromStr for BrokerUrl {
         let url = Url::parse(text).map_err(|cause| format!("this is not a URL: {cause}"))?;
         if url.scheme() == "triggerd" {
             return Self::triggerd(&url);
+        }
+        if let Some(kind) = SOURCES.iter().find(|kind| kind.schemes.contains(&url.scheme())) {
+            return Ok(Self::Source(kind, url));
         }
         registry::check(&url).map_err(|error| error.to_string())?;
         Ok(Self::Remote(url))

@@ -13,7 +13,7 @@ use crate::{
     budget::Budget,
     connection::{Connection, DEFAULT_CONNECTION, holder_of},
     error::{Error, Reason, Result},
-    provider::{Provider, embedded::Embedded, registry, remote::Settings},
+    provider::{Provider, embedded::Embedded, registry, remote::Settings, source::Site},
 };
 
 const SPARE_CONNECTION: &str = "embedded";
@@ -56,9 +56,17 @@ pub fn open(
     };
     let mut providers = vec![embedded.clone()];
     let mut connect = |name: &str, wanted: &ConnectionConfig| {
-        let mut connection = match wanted.settings()? {
-            None => local(name),
-            Some(settings) => {
+        let mut connection = match (wanted.settings()?, &wanted.url.0) {
+            (_, BrokerUrl::Source(kind, url)) => {
+                let (dir, bodies) = (dir.source(name), bodies.clone());
+                let site = Site { name: name.to_owned(), dir, local: embedded.clone(), bodies };
+                let provider = (kind.open)(url, wanted, site)?;
+                providers.push(provider.clone());
+                let has_rivals = provider.capabilities().shared && !config.single_replica;
+                Connection { provider, broker: format!("source {name}"), has_rivals, ..local(name) }
+            }
+            (None, _) => local(name),
+            (Some(settings), _) => {
                 let broker = registry::identity(&settings);
                 let bodies = Store::of(wanted.body_store.as_ref(), &settings)
                     .and_then(|store| store.map(|store| share(name, store)).transpose())

@@ -56,6 +56,10 @@ impl DataDir {
         self.path.join("bodies")
     }
 
+    pub fn source(&self, connection: &str) -> PathBuf {
+        self.path.join(format!("source-{connection}"))
+    }
+
     pub fn state(&self) -> PathBuf {
         self.path.join("state")
     }

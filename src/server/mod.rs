@@ -9,6 +9,7 @@ mod data_dir;
 mod forward_config;
 mod listener;
 mod parts;
+mod source_config;
 
 use std::{path::PathBuf, time::Duration};
 

@@ -19,6 +19,7 @@ mod harness;
 mod receiving;
 mod sending;
 mod serving;
+mod source_heartbeat;
 #[cfg(target_os = "linux")]
 mod stalled_clients;
 mod streaming;

@@ -103,7 +103,7 @@ impl Clerk {
         for (index, send) in sends.iter().enumerate() {
             let one = async {
                 let connection = match send.connection.as_str() {
-                    "" => own,
+                    "" if own.check_takes_sends().is_ok() => own,
                     name => self.context.connections.get(name)?,
                 };
                 if own.transacted && !Arc::ptr_eq(connection, own) {

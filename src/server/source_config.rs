@@ -1,0 +1,60 @@
+//! The sources that a connection's URL can name, and the settings of each.
+
+use std::sync::Arc;
+
+use chrono_tz::Tz;
+use serde::Deserialize;
+use url::Url;
+
+use super::{config::Text, connection_config::ConnectionConfig};
+use crate::{
+    error::{Error, Result},
+    provider::{
+        Provider,
+        source::{
+            self, Site,
+            heartbeat::{Heartbeat, Schedule},
+        },
+    },
+};
+
+const MAX_TICK_BYTES: usize = 64 << 10;
+
+pub struct SourceKind {
+    pub schemes: &'static [&'static str],
+    /// The keys that its connection may have beside `url`.
+    pub keys: &'static [&'static str],
+    /// Checks the settings. It does not touch the origin.
+    pub open: fn(&Url, &ConnectionConfig, Site) -> Result<Arc<dyn Provider>>,
+}
+
+/// Each has a section of its own in [`ConnectionConfig`].
+pub const SOURCES: &[SourceKind] =
+    &[SourceKind { schemes: &["heartbeat"], keys: &["heartbeat"], open: heartbeat }];
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HeartbeatConfig {
+    interval: Option<Text<humantime::Duration>>,
+    cron: Option<Text<String>>,
+    time_zone: Option<Text<Tz>>,
+    body: Option<Text<String>>,
+}
+
+fn heartbeat(url: &Url, wanted: &ConnectionConfig, site: Site) -> Result<Arc<dyn Provider>> {
+    if !matches!(url.as_str(), "heartbeat:" | "heartbeat://") {
+        return Err(Error::invalid("url", "write heartbeat://, and the rest under heartbeat"));
+    }
+    let HeartbeatConfig { interval, cron, time_zone, body } =
+        wanted.heartbeat.clone().unwrap_or_default();
+    let body = body.map(|text| text.0).unwrap_or_default();
+    let schedule = match (interval, cron, time_zone) {
+        _ if body.len() > MAX_TICK_BYTES => Err(Error::invalid("body", "give at most 64 KiB")),
+        (Some(interval), None, None) => Schedule::interval(*interval.0),
+        (Some(_), None, Some(_)) => Err(Error::invalid("time_zone", "this is only for cron")),
+        (None, Some(cron), zone) => Schedule::cron(&cron.0, zone.map_or(Tz::UTC, |zone| zone.0)),
+        _ => Err(Error::invalid("interval", "give either interval or cron")),
+    };
+    let schedule = schedule.map_err(|error| error.at("heartbeat"))?;
+    Ok(source::provider(Heartbeat { schedule, body: body.into(), site: site.clone() }, site))
+}
