@@ -18,6 +18,8 @@ pub mod filter;
 pub mod forward;
 pub mod message;
 mod panics;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 pub mod producer;
 pub mod proto;
 pub mod provider;

@@ -15,6 +15,8 @@ mod kafka;
 mod nats;
 mod outages;
 mod portable;
+#[cfg(feature = "postgres")]
+mod postgres;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "redis")]
