@@ -87,6 +87,19 @@ impl Reason {
         )
     }
 
+    /// Whether a failed send is the fault of a message, so that trying again cannot help.
+    pub fn is_refusal(self) -> bool {
+        matches!(
+            self,
+            Self::InvalidArgument
+                | Self::LimitExceeded
+                | Self::MessageTooLarge
+                | Self::Unsupported
+                | Self::NotFound
+                | Self::PermissionDenied
+        )
+    }
+
     /// An error whose `message` names the cause and says what to do.
     pub fn because(self, message: impl Into<String>) -> Error {
         Error(Box::new(Details {
@@ -156,6 +169,17 @@ impl Error {
             self.0.items = vec![Err(self.0.reason); count];
         }
         self
+    }
+
+    /// Makes a refusal of a destination that the broker cannot make or will not write to, so that
+    /// it holds up no other.
+    pub fn lasting(self) -> Self {
+        match self.reason() {
+            Reason::WrongState | Reason::AlreadyExists => {
+                Reason::Unsupported.because(self.to_string())
+            }
+            _ => self,
+        }
     }
 
     /// Names the field at fault, or the field that contains it.

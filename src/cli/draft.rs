@@ -350,7 +350,7 @@ mod tests {
             let delay = Some(prost_types::Duration { seconds, nanos });
             let trigger = Trigger {
                 package: filter.clone(),
-                rules: vec![RoutingRule { service: "s".into(), filter }],
+                rules: vec![RoutingRule { service: "s".into(), filter, ..Default::default() }],
                 retry: Some(Retry { delay, jitter, ..Retry::default() }),
                 ..Trigger::default()
             };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Agent, parcel::Parcel, route, send_only::divert, spool::Spool};
+use super::{Agent, parcel::Parcel, send_only::divert, spool::Spool};
 use crate::{
     error::{Reason, Result, quote},
     message::{
@@ -10,6 +10,7 @@ use crate::{
         dead_letter::{self, Cause, Origin},
         time,
     },
+    producer::body_frames,
     proto::{self, DeadLetterReason, FailurePolicy, send_stream_request::Open},
 };
 
@@ -78,7 +79,8 @@ async fn copy_large(
     });
     let destination = dead_letter::queue_of_agent(&agent.name).to_string();
     let open = Open { destination, message: parcel.message.clone(), ..Default::default() };
-    let frames = route::read(Arc::clone(&spool.outgoing.bodies), site.budget.clone(), stored, 0);
+    let frames =
+        body_frames(Some(Arc::clone(&spool.outgoing.bodies)), site.budget.clone(), stored, 0);
     site.producer.upload(&stamping, open, frames).await.map(drop)
 }
 

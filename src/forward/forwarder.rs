@@ -7,10 +7,10 @@ use tokio::{sync::watch, task::JoinHandle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Agent, disposal, is_refusal,
+    Agent, disposal,
     parcel::{Parcel, Receipt},
     peer::ToPeer,
-    route::{self, Route, ToBroker},
+    route::{Route, ToBroker},
     settings::Settings,
     spool::{self, Far, Spool},
 };
@@ -18,6 +18,7 @@ use crate::{
     backoff::sleep_until_some,
     error::{Error, Reason, Result},
     message::{MAX_BATCH, dead_letter::Cause, time},
+    producer::body_frames,
     proto::{
         AgentActivity, AgentStatus, DeadLetterReason, FailurePolicy, Guarantee,
         forward_request::Hello,
@@ -274,11 +275,12 @@ impl Attempt<'_> {
         let route = self.route().await?;
         let Some(offset) = route.begin_large(&parcel).await? else { return Ok(()) };
         // Only a body that is lost here is the message's fault. One lost there is sent again.
-        let frames =
-            route::read(bodies, budget, stored, offset).map_err(|cause| match cause.reason() {
-                Reason::BodyLost => Reason::InvalidArgument.because(cause.to_string()),
-                _ => cause,
-            });
+        let frames = body_frames(Some(bodies), budget, stored, offset).map_err(|cause| match cause
+            .reason()
+        {
+            Reason::BodyLost => Reason::InvalidArgument.because(cause.to_string()),
+            _ => cause,
+        });
         route.finish_large(parcel, frames.boxed()).await
     }
 
@@ -301,7 +303,7 @@ impl Attempt<'_> {
                 self.pace.reported.clear();
                 return Ok(true);
             }
-            (Err(cause), _) if !is_refusal(cause.reason()) => {
+            (Err(cause), _) if !cause.reason().is_refusal() => {
                 self.agent.note_failure(&cause, None);
                 return Err(cause);
             }

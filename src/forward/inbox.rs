@@ -10,7 +10,6 @@ use tokio_util::task::TaskTracker;
 use super::{
     Agent,
     agent::paused,
-    is_refusal,
     marks::Ledger,
     route::{Route, ToBroker},
     send_only::divert,
@@ -106,7 +105,7 @@ impl Inbox {
     fn answer(&self, taken: Result<()>) -> Result<Answer> {
         match taken {
             Ok(()) => Ok(Answer::Confirmed(true)),
-            Err(cause) if is_refusal(cause.reason()) => {
+            Err(cause) if cause.reason().is_refusal() => {
                 if self.agent.settings().logging {
                     let (agent, sender) = (&self.agent.name, quote(&self.sender));
                     tracing::warn!(agent, %sender, %cause, "refused a forwarded message");

@@ -27,7 +27,7 @@ pub use self::{
     agent::{Agent, Record, Site},
     spool::{Far, Outgoing, backlog_of},
 };
-use crate::{connection::Connection, error::Reason};
+use crate::connection::Connection;
 
 /// The agent of each connection.
 pub struct Agents(BTreeMap<String, Arc<Agent>>);
@@ -44,18 +44,4 @@ impl Agents {
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Agent>> {
         self.0.values()
     }
-}
-
-/// Whether a failed send is the fault of a message, so that trying again cannot help.
-fn is_refusal(reason: Reason) -> bool {
-    use Reason::*;
-    matches!(
-        reason,
-        InvalidArgument
-            | LimitExceeded
-            | MessageTooLarge
-            | Unsupported
-            | NotFound
-            | PermissionDenied
-    )
 }

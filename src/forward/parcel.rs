@@ -95,7 +95,7 @@ impl Parcel {
 
     /// As the far side gets it. A large one has no body.
     pub fn into_proto(mut self) -> proto::Parcel {
-        self.message.properties.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
+        self.message.remove_reserved();
         let Label { epoch, sequence, destination, .. } = self.label;
         proto::Parcel { epoch, sequence, destination, message: Some(self.message) }
     }

@@ -12,9 +12,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 
-use super::route::{Frames, Route};
+use super::route::Route;
 use crate::{
     error::{Confirmation, Error, Reason, Result},
+    producer::BodyFrames,
     proto::{
         ForwardRequest, ForwardResponse, Parcel,
         forward_request::{Frame, Hello, Window},
@@ -99,7 +100,7 @@ impl Route for ToPeer {
         }
     }
 
-    async fn finish_large(&mut self, _: Parcel, mut frames: Frames) -> Result<()> {
+    async fn finish_large(&mut self, _: Parcel, mut frames: BodyFrames) -> Result<()> {
         let sending = async {
             while let Some(frame) = frames.next().await {
                 self.tell(match frame? {

@@ -1,29 +1,18 @@
 //! The way from an agent to its far side, and the one that leads to a broker.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use async_stream::try_stream;
 use async_trait::async_trait;
-use futures_util::{FutureExt, StreamExt, future::join_all, stream::BoxStream};
+use futures_util::{FutureExt, future::join_all};
 
 use super::agent::Site;
 use crate::{
-    body::{self, Bodies, Piece, ReadOptions},
-    budget::Budget,
     connection::Connection,
-    error::{Confirmation, Error, Reason, Result},
-    message::{DUPLICATE_ID, Destination, Message, Value},
-    producer::Staged,
-    proto::{
-        Chunk, Parcel,
-        send_stream_request::{Finish, Frame, Open},
-    },
+    error::{Confirmation, Error, Result},
+    message::{DUPLICATE_ID, Destination, Value},
+    producer::{BodyFrames, Staged},
+    proto::{Parcel, send_stream_request::Open},
 };
-
-const READ_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A body's chunks and its Finish.
-pub type Frames = BoxStream<'static, Result<Frame>>;
 
 /// It is replaced after any failure.
 #[async_trait]
@@ -40,7 +29,7 @@ pub trait Route: Send + Sync {
     /// may be under way.
     async fn begin_large(&mut self, parcel: &Parcel) -> Result<Option<u64>>;
 
-    async fn finish_large(&mut self, parcel: Parcel, frames: Frames) -> Result<()>;
+    async fn finish_large(&mut self, parcel: Parcel, frames: BodyFrames) -> Result<()>;
 }
 
 pub struct ToBroker {
@@ -88,7 +77,7 @@ impl Route for ToBroker {
             let count = run.len();
             let sent =
                 self.connection.provider.send(&run[0], messages.by_ref().take(count).collect());
-            sent.map(move |result| (count, result.map_err(lasting)))
+            sent.map(move |result| (count, result.map_err(Error::lasting)))
         });
         let sends = join_all(sends.collect::<Vec<_>>());
         Ok(Box::pin(async move {
@@ -104,14 +93,10 @@ impl Route for ToBroker {
     }
 
     async fn begin_large(&mut self, parcel: &Parcel) -> Result<Option<u64>> {
-        match self.site.producer.upload_status(&self.connection, &self.id_of(parcel)).await {
-            Ok(upload) => Ok((!upload.finished).then_some(upload.committed_size)),
-            Err(unknown) if unknown.reason() == Reason::NotFound => Ok(Some(0)),
-            Err(cause) => Err(cause),
-        }
+        self.site.producer.resume_point(&self.connection, &self.id_of(parcel)).await
     }
 
-    async fn finish_large(&mut self, parcel: Parcel, frames: Frames) -> Result<()> {
+    async fn finish_large(&mut self, parcel: Parcel, frames: BodyFrames) -> Result<()> {
         let resumable = self.connection.bodies.is_some();
         let upload_id = if resumable { self.id_of(&parcel) } else { String::new() };
         let Parcel { destination, message, .. } = parcel;
@@ -120,34 +105,6 @@ impl Route for ToBroker {
     }
 }
 
-/// A destination that the broker cannot make or will not write to must not hold up the others.
-fn lasting(cause: Error) -> Error {
-    match cause.reason() {
-        Reason::WrongState | Reason::AlreadyExists => {
-            Reason::Unsupported.because(cause.to_string())
-        }
-        _ => cause,
-    }
-}
-
 fn runs(destinations: &[Destination]) -> impl Iterator<Item = &[Destination]> {
     destinations.chunk_by(|a, b| a == b)
-}
-
-/// Reads a stored body from `offset` on.
-pub fn read(bodies: Arc<Bodies>, budget: Budget, message: Message, offset: u64) -> Frames {
-    let frames = try_stream! {
-        let options = ReadOptions { offset, chunk_size: 0, read_timeout: READ_TIMEOUT };
-        let mut reader = body::read(Some(&bodies), &budget, &message, options).await?;
-        loop {
-            match reader.next().await? {
-                Piece::Chunk { offset, data } => yield Frame::Chunk(Chunk { offset: Some(offset), data }),
-                Piece::End { crc32c, .. } => {
-                    yield Frame::Finish(Finish { crc32c: Some(crc32c) });
-                    break;
-                }
-            }
-        }
-    };
-    frames.boxed()
 }

@@ -72,6 +72,11 @@ impl Message {
         self.properties.insert(name.to_owned(), value);
     }
 
+    /// Takes off the server's own properties, which mean nothing where the message goes next.
+    pub fn remove_reserved(&mut self) {
+        self.properties.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
+    }
+
     /// Whether the body is too large to go into a response.
     pub fn needs_stream(&self) -> bool {
         self.body.len() > MAX_INLINE_BODY || self.properties.contains_key(manifest::PROPERTY)

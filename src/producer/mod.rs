@@ -1,5 +1,6 @@
 //! The one path by which clients' messages reach a broker.
 
+mod copy;
 mod fit;
 mod frames;
 mod outlet;
@@ -10,7 +11,10 @@ mod upload;
 use futures_util::FutureExt;
 
 use self::fit::Fit;
-pub use self::fit::check_size;
+pub use self::{
+    copy::{BodyFrames, body_frames},
+    fit::check_size,
+};
 use crate::{
     body::BodyHold,
     budget::Budget,

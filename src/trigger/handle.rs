@@ -36,6 +36,8 @@ pub struct View {
     pub other_dead_letters: u64,
     pub running: usize,
     pub pending: usize,
+    /// Why a rule's destination is not taking its messages.
+    pub outage: Option<String>,
     pub last_error: Option<(String, i64)>,
 }
 
@@ -118,7 +120,13 @@ impl Handle {
         let (last_error, last_error_time) = view.last_error.clone().unzip();
         let status = TriggerStatus {
             state: view.record.state().into(),
-            cause: view.record.cause().or_else(disconnected).or_else(unserved).unwrap_or_default(),
+            cause: view
+                .record
+                .cause()
+                .or_else(disconnected)
+                .or_else(|| view.outage.clone())
+                .or_else(unserved)
+                .unwrap_or_default(),
             running: view.running as u32,
             pending: view.pending as u32,
             throttled_concurrency: self.services.throttled(view.plan.concurrency) as u32,

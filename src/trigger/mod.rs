@@ -11,6 +11,7 @@ mod record;
 mod retry;
 mod schedule;
 pub mod service;
+mod target;
 #[cfg(test)]
 mod tests;
 mod turns;

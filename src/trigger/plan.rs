@@ -10,6 +10,7 @@ use super::{
     join::Join,
     retry::Retry,
     service::Services,
+    target::Target,
 };
 use crate::{
     connection::{Connection, Connections},
@@ -28,6 +29,7 @@ use crate::{
 const MAX_SOURCES: usize = 32;
 const MAX_RULES: usize = 64;
 const MAX_CONCURRENCY: u32 = 10_000;
+const DEFAULT_SEND_BATCH: usize = 1000;
 const MAX_DEFINITION_BYTES: usize = 256 << 10;
 const DEFAULT_MONITOR_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -40,6 +42,8 @@ pub struct Plan {
     pub tuning: Tuning,
     pub concurrency: usize,
     pub batch_size: usize,
+    /// The most messages in one send to a target; 0 if no rule has one.
+    pub send_batch: usize,
     pub batch_wait: Option<Duration>,
     pub retry: Retry,
     pub join: Option<Join>,
@@ -58,8 +62,10 @@ pub struct Source {
 }
 
 struct Rule {
+    /// With a target, its label.
     service: Arc<str>,
     filter: Option<Filter>,
+    target: Option<Arc<Target>>,
 }
 
 impl Plan {
@@ -77,9 +83,16 @@ impl Plan {
         let ack_mode = ack_mode(trigger.ack_mode)?;
         let detection = trigger.duplicate_detection.clone().unwrap_or_default();
         let monitor_interval = trigger.resource_monitor_interval;
+        let rule = |rule: &_| Rule::new(rule, &connection, connections);
+        let rules = each("rules", &trigger.rules, MAX_RULES, rule)?;
         let plan = Self {
             name: trigger.name.as_str().into(),
-            rules: each("rules", &trigger.rules, MAX_RULES, Rule::new)?,
+            send_batch: match trigger.batch_size {
+                _ if rules.iter().all(|rule| rule.target.is_none()) => 0,
+                0 => DEFAULT_SEND_BATCH,
+                size => size as usize,
+            },
+            rules,
             ack_mode,
             tuning: Tuning::new(trigger.prefetch, trigger.max_deliveries)?,
             concurrency: up_to("max_concurrency", trigger.max_concurrency, MAX_CONCURRENCY)?,
@@ -106,6 +119,9 @@ impl Plan {
             connection,
         };
         plan.check_combinations()?;
+        each("rules", &plan.rules, MAX_RULES, |rule| {
+            rule.target.iter().try_for_each(|target| target.check(&plan))
+        })?;
         plan.check_rivals()?;
         Ok(plan)
     }
@@ -152,7 +168,16 @@ impl Plan {
 
     /// The services of the routing rules.
     pub fn services(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.rules.iter().map(|rule| &rule.service)
+        self.rules.iter().filter(|rule| rule.target.is_none()).map(|rule| &rule.service)
+    }
+
+    /// The target that [`route`](Self::route) means, if it does not mean a service.
+    pub fn target(&self, label: &str) -> Option<&Arc<Target>> {
+        self.rules.iter().flat_map(|rule| &rule.target).find(|target| *target.label == *label)
+    }
+
+    pub fn has_targets(&self) -> bool {
+        self.send_batch > 0
     }
 
     pub fn is_serial(&self) -> bool {
@@ -164,12 +189,12 @@ impl Plan {
         &self,
         messages: impl Iterator<Item = (&'a Message, &'a Destination)>,
     ) -> Result<Option<&Arc<str>>, String> {
-        if let Some(Rule { service, filter: None }) = self.rules.first() {
+        if let Some(Rule { service, filter: None, .. }) = self.rules.first() {
             return Ok(Some(service));
         }
         let subjects: Vec<_> =
             messages.map(|(message, from)| Subject::new(message, from)).collect();
-        for (index, Rule { service, filter }) in self.rules.iter().enumerate() {
+        for (index, Rule { service, filter, .. }) in self.rules.iter().enumerate() {
             let Some(filter) = filter else { return Ok(Some(service)) };
             // One part that the filter holds for is enough, whatever it makes of the others.
             let mut failure = None;
@@ -189,10 +214,17 @@ impl Plan {
 }
 
 impl Rule {
-    fn new(rule: &proto::RoutingRule) -> Result<Self> {
-        check_name(&rule.service).map_err(|error| error.at("service"))?;
+    fn new(rule: &proto::RoutingRule, own: &Arc<Connection>, all: &Connections) -> Result<Self> {
+        let target = Target::of(rule, own, all)?.map(Arc::new);
+        let service = match &target {
+            Some(target) => target.label.clone(),
+            None => {
+                check_name(&rule.service).map_err(|error| error.at("service"))?;
+                rule.service.as_str().into()
+            }
+        };
         let filter = Filter::compile(&rule.filter).map_err(|error| error.at("filter"))?;
-        Ok(Self { service: rule.service.as_str().into(), filter })
+        Ok(Self { service, filter, target })
     }
 }
 

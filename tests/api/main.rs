@@ -34,4 +34,5 @@ mod trigger_orders;
 mod trigger_outcomes;
 mod trigger_rig;
 mod trigger_routing;
+mod trigger_sending;
 mod trigger_states;

@@ -39,7 +39,13 @@ pub fn source(destination: &str, selector: &str) -> Source {
 }
 
 pub fn rule(service: &str, filter: &str) -> RoutingRule {
-    RoutingRule { service: service.into(), filter: filter.into() }
+    RoutingRule { service: service.into(), filter: filter.into(), ..Default::default() }
+}
+
+/// A rule that sends every message to a destination.
+pub fn send_to(connection: &str, destination: &str) -> RoutingRule {
+    let (connection, destination) = (connection.into(), destination.into());
+    RoutingRule { connection, destination, ..Default::default() }
 }
 
 pub fn mask(paths: &[&str]) -> Option<FieldMask> {

@@ -30,10 +30,17 @@ pub struct Settings {
     /// The service to run
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
-    /// A CEL expression that a message must satisfy to reach --service
+    /// A destination to send each message to, in place of a service
+    #[arg(long, value_name = "DESTINATION", conflicts_with = "service")]
+    to: Option<String>,
+    /// The connection that the rules' destinations are on, if not the trigger's own
+    #[arg(long, value_name = "NAME")]
+    to_connection: Option<String>,
+    /// A CEL expression that a message must satisfy to reach --service or --to
     #[arg(long, value_name = "EXPRESSION")]
     filter: Option<String>,
-    /// A routing rule, tried before --service; repeat it for several, in order
+    /// A routing rule, tried before --service or --to; repeat it for several, in order. In place
+    /// of a service it takes queue://NAME or topic://NAME
     #[arg(long = "rule", value_name = "SERVICE=FILTER", value_parser = pair)]
     rules: Vec<(String, String)>,
     /// How many invocations run at once; 1 keeps order
@@ -130,7 +137,8 @@ impl Settings {
     }
 
     fn edits_rules(&self) -> bool {
-        !self.rules.is_empty() || self.service.is_some() || self.filter.is_some()
+        let flags = [&self.service, &self.to, &self.to_connection, &self.filter];
+        !self.rules.is_empty() || flags.into_iter().any(Option::is_some)
     }
 
     /// Applies those flags to the file's lists, or else to the lists of `base`.
@@ -175,14 +183,30 @@ impl Settings {
             }
             _ => RoutingRule::default(),
         };
-        last.service = self.service.clone().unwrap_or(last.service);
-        last.filter = self.filter.clone().unwrap_or(last.filter);
-        if last.service.is_empty() && self.filter.is_some() {
-            return Err("--filter needs a --service to send its messages to".into());
+        if let Some(service) = self.service.clone() {
+            last = RoutingRule { service, filter: last.filter, ..Default::default() };
         }
-        let listed = self.rules.iter().cloned();
-        *rules = listed.map(|(service, filter)| RoutingRule { service, filter }).collect();
-        rules.extend(Some(last).filter(|last| !last.service.is_empty()));
+        if let Some(destination) = self.to.clone() {
+            last = RoutingRule { service: String::new(), destination, ..last };
+        }
+        last.filter = self.filter.clone().unwrap_or(last.filter);
+        let leads_somewhere = !(last.service.is_empty() && last.destination.is_empty());
+        if !leads_somewhere && self.filter.is_some() {
+            return Err("--filter needs a --service or a --to for its messages".into());
+        }
+        let listed = |(name, filter): (String, String)| match name.contains("://") {
+            true => RoutingRule { destination: name, filter, ..Default::default() },
+            false => RoutingRule { service: name, filter, ..Default::default() },
+        };
+        *rules = self.rules.iter().cloned().map(listed).collect();
+        rules.extend(leads_somewhere.then_some(last));
+        if let Some(connection) = &self.to_connection {
+            let mut sending = rules.iter_mut().filter(|r| !r.destination.is_empty()).peekable();
+            if sending.peek().is_none() {
+                return Err("--to-connection needs a destination; give --to".into());
+            }
+            sending.for_each(|rule| rule.connection.clone_from(connection));
+        }
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use crate::{
         format::{Format, Row, brief, time},
         terminal::{escape, print},
     },
-    proto::{DeadLetter, OpenJoin, Throttle, Trigger, WatchTriggersResponse},
+    proto::{DeadLetter, OpenJoin, RoutingRule, Throttle, Trigger, WatchTriggersResponse},
 };
 
 impl Format {
@@ -41,7 +41,12 @@ impl Row for Trigger {
         let status = self.status.clone().unwrap_or_default();
         let counters = status.counters.unwrap_or_default();
         let sources: Vec<_> = self.sources.iter().map(|source| &*source.destination).collect();
-        let services: Vec<_> = self.rules.iter().map(|rule| &*rule.service).collect();
+        let target = |rule: &RoutingRule| match (&*rule.destination, &*rule.connection) {
+            ("", _) => rule.service.clone(),
+            (destination, "") => format!(">{destination}"),
+            (destination, connection) => format!(">{destination}@{connection}"),
+        };
+        let services: Vec<_> = self.rules.iter().map(target).collect();
         vec![
             self.name.clone(),
             state(self),

@@ -41,14 +41,17 @@ pub struct Run {
 
 impl Engine {
     fn batching(&self, route: &Route) -> Batching {
+        let size = self.plan.target(&route.service).map(|_| self.plan.send_batch);
         match route.kind == InvocationKind::Handle && !route.alone {
-            true => Batching { size: self.plan.batch_size, wait: self.plan.batch_wait },
+            true => {
+                Batching { size: size.unwrap_or(self.plan.batch_size), wait: self.plan.batch_wait }
+            }
             false => Batching { size: 1, wait: None },
         }
     }
 
     /// How many more invocations may start.
-    fn free(&self) -> usize {
+    pub(super) fn free(&self) -> usize {
         let stopped = self.record.halt.is_some() || self.inlets.is_empty();
         if stopped { 0 } else { self.concurrency().saturating_sub(self.runs.len() + self.starting) }
     }
@@ -60,11 +63,13 @@ impl Engine {
         for index in 0..self.schedule.lines().len() {
             let route = self.schedule.lines()[index].route.clone();
             let batching = self.batching(&route);
+            let target = self.plan.target(&route.service).cloned();
+            target.iter().for_each(|target| self.send_ready(index, batching, target));
             let line = &mut self.schedule.lines()[index];
             let due = line.due(batching).filter(|&due| due > self.now);
             next_due = next_due.into_iter().chain(due).min();
             let count = line.batches(batching, self.now).min(free);
-            if count > 0 && !line.asked {
+            if count > 0 && !line.asked && target.is_none() {
                 line.asked = true;
                 self.clerk.handle.services.ask(route, count, &self.mailbox);
             }
@@ -80,8 +85,11 @@ impl Engine {
         let services = &self.clerk.handle.services;
         let lines = self.schedule.lines().iter().map(|line| &line.route.service);
         let known = lines.chain(self.plan.services());
+        let known = known.filter(|service| self.plan.target(service).is_none());
         self.unserved = known.filter(|service| !services.is_served(service)).cloned().collect();
-        if self.plan.services().all(|service| self.unserved.contains(service)) {
+        if !self.plan.has_targets()
+            && self.plan.services().all(|service| self.unserved.contains(service))
+        {
             match self.record.suspended {
                 true => self.shed(),
                 false => self.give_back_prefetched(),
@@ -101,13 +109,10 @@ impl Engine {
         self.schedule.lines()[index].asked = false;
         let mut batches = Vec::with_capacity(most);
         while batches.len() < most && self.schedule.lines()[index].batches(batching, self.now) > 0 {
-            let mut batch = self.schedule.take_batch(index, batching.size);
-            if route.kind == InvocationKind::Handle {
-                for mut job in batch.extract_if(.., |job| job.has_expired()) {
-                    job.step = Step::End(Ending::Dead(Cause::expired()));
-                    self.moving.push_back(job);
-                }
-            }
+            let batch = match route.kind {
+                InvocationKind::Handle => self.take_unexpired(index, batching.size),
+                _ => self.schedule.take_batch(index, batching.size),
+            };
             batches.extend(Some(batch).filter(|batch| !batch.is_empty()));
         }
         self.running_jobs += batches.iter().map(Vec::len).sum::<usize>();
@@ -140,6 +145,16 @@ impl Engine {
             let recorded = !by_count || try_join_all(counted).await.is_ok();
             Done::Started { route, slots, batches, recorded }
         });
+    }
+
+    /// Takes a line's next batch. What has expired of it goes to the dead letters instead.
+    pub(super) fn take_unexpired(&mut self, line: usize, size: usize) -> Vec<Box<Job>> {
+        let mut batch = self.schedule.take_batch(line, size);
+        for mut job in batch.extract_if(.., |job| job.has_expired()) {
+            job.step = Step::End(Ending::Dead(Cause::expired()));
+            self.moving.push_back(job);
+        }
+        batch
     }
 
     /// In AUTO mode, unless the service has yet to read the body, or a join depends on it.

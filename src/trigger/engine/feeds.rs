@@ -161,7 +161,7 @@ impl Engine {
 
     /// Takes what there is room for, a fair share from each source, and tells whether it took any.
     pub(super) fn take_in(&mut self) -> bool {
-        let capacity = self.concurrency() * self.plan.batch_size;
+        let capacity = (self.concurrency() * self.plan.batch_size).max(self.plan.send_batch);
         let mut room = self.room(capacity);
         let (count, before) = (self.inlets.len(), self.held);
         let mut next_first = self.first_inlet;
@@ -200,7 +200,8 @@ impl Engine {
             return capacity.saturating_sub(self.held);
         }
         // Jobs that wait for a service with no worker leave the room to those that have one.
-        let others_served = self.plan.services().any(|service| !self.unserved.contains(service));
+        let others_served = self.plan.has_targets()
+            || self.plan.services().any(|service| !self.unserved.contains(service));
         let lines = self.schedule.lines().iter();
         let served =
             lines.filter(|line| !(others_served && self.unserved.contains(&line.route.service)));

@@ -9,6 +9,7 @@
 
 mod admit;
 mod clerk;
+mod courier;
 mod dispatch;
 mod feeds;
 mod finish;
@@ -17,6 +18,7 @@ mod job;
 mod lend;
 mod monitor;
 mod outcome;
+mod send;
 mod sweep;
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
@@ -31,10 +33,12 @@ use tokio_util::sync::CancellationToken;
 pub use self::feeds::Feed;
 use self::{
     clerk::Clerk,
+    courier::Report,
     dispatch::Run,
     feeds::{Inlet, Tickets},
     job::Job,
     monitor::Monitor,
+    send::Outage,
     sweep::{Findings, Sweep},
 };
 use super::{
@@ -43,6 +47,7 @@ use super::{
     record::Record,
     schedule::Schedule,
     service::{Answer, Loss, Mailbox, News, Route, Services, Slots},
+    target::Target,
     turns::Turns,
 };
 use crate::{
@@ -61,6 +66,7 @@ enum Done {
     Admitted(Vec<Box<Job>>),
     Started { route: Route, slots: Slots, batches: Vec<Vec<Box<Job>>>, recorded: bool },
     Sent(Vec<Box<Job>>, Result<()>),
+    Delivered(Arc<Target>, Vec<Box<Job>>, Report),
     Finished(Vec<Box<Job>>),
     Found(Findings),
     Swept(Vec<String>),
@@ -97,7 +103,7 @@ struct Engine {
     held: usize,
     admitting: usize,
     running_jobs: usize,
-    /// Invocations that have their slots and are being recorded.
+    /// Invocations that have their slots and are being recorded, and sends to targets.
     starting: usize,
     unticketed_bytes: usize,
     charge: Charge,
@@ -108,6 +114,7 @@ struct Engine {
 
     unserved: Vec<Arc<str>>,
     unserved_check: Option<Instant>,
+    outages: FxHashMap<Arc<str>, Outage>,
     monitor: Monitor,
     sweep: Sweep,
     counters: TriggerCounters,
@@ -133,6 +140,7 @@ pub fn start(
         other_dead_letters: 0,
         running: 0,
         pending: 0,
+        outage: None,
         last_error: None,
     };
     let handle = Arc::new(Handle {
@@ -190,6 +198,7 @@ impl Engine {
             returning: Tickets::default(),
             unserved: Vec::new(),
             unserved_check: None,
+            outages: FxHashMap::default(),
             monitor: Monitor::Idle,
             sweep: Sweep::default(),
             counters: TriggerCounters::default(),
@@ -306,6 +315,7 @@ impl Engine {
                 }
             }
             Done::Sent(jobs, sent) => self.handle_sent(jobs, sent),
+            Done::Delivered(target, jobs, report) => self.handle_delivered(&target, jobs, report),
             Done::Finished(jobs) => jobs.into_iter().for_each(|job| self.complete(job)),
             Done::Found(findings) => self.handle_findings(findings),
             Done::Swept(keys) => self.handle_swept(keys),
@@ -333,6 +343,9 @@ impl Engine {
 
     /// Brings the status and the budget up to date.
     fn show(&mut self) {
+        if self.held == 0 {
+            self.forget_outages();
+        }
         self.charge.set(self.unticketed_bytes);
         let handle = &self.clerk.handle;
         if let Some(error) = self.last_error.take() {
@@ -375,6 +388,7 @@ impl Engine {
             self.plan = plan;
             self.monitor = Monitor::Idle;
             self.restart_sweep();
+            self.forget_outages();
         }
         self.follow_record();
         Ok(())

@@ -141,7 +141,7 @@ impl Engine {
         }
     }
 
-    fn fail(&mut self, mut job: Box<Job>, cause: Cause) {
+    pub(super) fn fail(&mut self, mut job: Box<Job>, cause: Cause) {
         if self.plan.suspend_on_error {
             self.halt(format!("suspended after an error: {}", cause.error), false);
         }
@@ -149,7 +149,7 @@ impl Engine {
         self.moving.push_back(job);
     }
 
-    fn unknown(&mut self, mut job: Box<Job>, loss: &Loss) {
+    pub(super) fn unknown(&mut self, mut job: Box<Job>, loss: &Loss) {
         self.counters.unknown_results += 1;
         self.last_error = Some(loss.error.clone());
         job.crashes += u32::from(loss.crashed);
