@@ -42,6 +42,11 @@ impl Budget {
         2 * self.half
     }
 
+    /// The incoming and the outgoing bytes.
+    pub fn used(&self) -> [usize; 2] {
+        [self.half - self.incoming.available_permits(), self.outgoing.load(Ordering::Relaxed)]
+    }
+
     /// Waits, in turn, for room for incoming bytes. Cancel-safe. Never wait for a client or for a
     /// second admission while holding one.
     pub async fn admit(&self, bytes: usize) -> Admission {

@@ -27,6 +27,7 @@ pub mod receiver;
 pub mod selector;
 pub mod server;
 pub mod state;
+pub mod telemetry;
 #[cfg(test)]
 mod testing;
 pub mod transport;

@@ -6,6 +6,7 @@ mod destination;
 mod intake;
 mod mask;
 mod metering;
+mod metrics;
 mod page;
 pub mod probes;
 mod producer;
@@ -22,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming, server::NamedService, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-pub use self::{intake::Intake, metering::meter, status::explain_oversize};
+pub use self::{intake::Intake, metering::meter, metrics::CountCalls, status::explain_oversize};
 use crate::{
     consumer::Consumers,
     context::Context,

@@ -10,6 +10,7 @@ use crate::{
     message::{Destination, MAX_FRAME_WEIGHT, Message},
     producer::Sending,
     proto::{producer_service_server::ProducerService, send_stream_request::Frame, *},
+    telemetry::{TraceContext, Watch},
 };
 
 /// How many requests of a Publish call may wait for their confirmation.
@@ -18,6 +19,7 @@ const MAX_PIPELINED: usize = 4096;
 impl Api {
     async fn begin_send(
         &self,
+        caller: Option<&TraceContext>,
         connection: &str,
         destination: &str,
         messages: Vec<Message>,
@@ -29,7 +31,8 @@ impl Api {
             let message = "their ids would not fit in one response; send fewer at once";
             return Err(Reason::LimitExceeded.because(message).at("messages"));
         }
-        self.context.producer.send(connection.way_to(&destination), &destination, messages).await
+        let connection = connection.way_to(&destination);
+        self.context.producer.send_for(caller, connection, &destination, messages).await
     }
 }
 
@@ -38,8 +41,9 @@ impl ProducerService for Api {
     type PublishStream = Responses<PublishResponse>;
 
     async fn send(&self, request: Request<SendRequest>) -> Reply<SendResponse> {
+        let caller = TraceContext::of_call(request.metadata());
         let (_, intake, SendRequest { connection, destination, messages }) = request.into_parts();
-        let sending = self.begin_send(&connection, &destination, messages).await?;
+        let sending = self.begin_send(caller.as_ref(), &connection, &destination, messages).await?;
         drop(intake);
         sending.confirmation.await?;
         Ok(Response::new(SendResponse { message_ids: sending.ids }))
@@ -53,7 +57,7 @@ impl ProducerService for Api {
             Confirmed(Result<()>),
             Read(Option<Result<PublishRequest>>),
         }
-        let api = self.clone();
+        let (api, caller) = (self.clone(), TraceContext::of_call(request.metadata()));
         let mut requests = self.until_stopped(super::requests(request));
         let responses = try_stream! {
             let mut sent: VecDeque<Sending> = VecDeque::new();
@@ -73,7 +77,7 @@ impl ProducerService for Api {
                         yield PublishResponse { message_ids };
                     }
                     Event::Read(Some(Ok(PublishRequest { connection, destination, messages }))) => {
-                        match api.begin_send(&connection, &destination, messages).await {
+                        match api.begin_send(caller.as_ref(), &connection, &destination, messages).await {
                             Ok(sending) => sent.push_back(sending),
                             Err(error) => ending = Some(Err(error)),
                         }
@@ -87,16 +91,18 @@ impl ProducerService for Api {
     }
 
     async fn request(&self, request: Request<RequestRequest>) -> Reply<RequestResponse> {
+        let caller = TraceContext::of_call(request.metadata());
         let (_, intake, request) = request.into_parts();
-        Ok(Response::new(self.consumers.request(request, || drop(intake)).await?))
+        Ok(Response::new(self.consumers.request(request, caller, || drop(intake)).await?))
     }
 
     async fn send_stream(
         &self,
         request: Request<Streaming<SendStreamRequest>>,
     ) -> Reply<SendStreamResponse> {
+        let caller = TraceContext::of_call(request.metadata());
         let (first, rest) = first_and_rest(self.until_stopped(super::requests(request))).await?;
-        let Some(Frame::Open(open)) = first.frame else {
+        let Some(Frame::Open(mut open)) = first.frame else {
             return Err(Error::invalid("open", "send Open first").into());
         };
         let connection = self.context.connections.get(&open.connection)?;
@@ -104,7 +110,13 @@ impl ProducerService for Api {
         let frames = rest.map(move |request| request?.frame.ok_or_else(empty));
         let frames = self.agents.of(connection).guard_upload(&open, frames)?;
         let connection = connection.for_sending();
-        Ok(Response::new(self.context.producer.upload(connection, open, frames).await?))
+        let to = Destination::parse_field(&open.destination)?;
+        let message = std::slice::from_mut(open.message.get_or_insert_default());
+        let mut watch = Watch::send(caller.as_ref(), connection, &to, message).untimed();
+        let sent = self.context.producer.upload(connection, open, frames).await;
+        sent.iter().for_each(|sent| watch.identify(&sent.message_id));
+        watch.end(sent.as_ref().err());
+        Ok(Response::new(sent?))
     }
 
     async fn get_upload(&self, request: Request<GetUploadRequest>) -> Reply<GetUploadResponse> {

@@ -111,6 +111,10 @@ impl Provider for Escorted {
         self.escort.broker.browse(backlog, token, credit).await
     }
 
+    async fn oldest(&self, backlog: &Backlog) -> Result<Option<i64>> {
+        self.escort.broker.oldest(backlog).await
+    }
+
     async fn backlog_depth(&self, backlog: &Backlog) -> Result<Option<u64>> {
         self.escort.broker.backlog_depth(backlog).await
     }

@@ -22,6 +22,7 @@ use crate::{
     proto::{self, AckMode, Delivery},
     provider::Settlement,
     receiver::{Ask, Filled, Held, Lender, Options, Receiver},
+    telemetry,
 };
 
 /// Prefetched messages go back to the broker after this long without a call.
@@ -127,6 +128,10 @@ impl Consumer {
         let mut books = self.books.lock();
         (books.definition, books.lease) = (definition, spec.lease);
         self.receiver.tune(spec.tuning);
+    }
+
+    pub fn options(&self) -> &Options {
+        self.receiver.options()
     }
 
     pub(super) fn destination(&self) -> &Destination {
@@ -256,6 +261,9 @@ impl Consumer {
         if more {
             self.receiver.options().taker.notify_one();
         }
+        let (name, messages) =
+            (self.named.then_some(&*self.name), taken.iter().map(|h| &h.message));
+        telemetry::note_received(name, &self.options().connection, self.destination(), messages);
         Ok(taken)
     }
 

@@ -46,6 +46,8 @@ struct Directory {
     by_name: BTreeMap<String, Arc<Consumer>>,
     by_lender: FxHashMap<Lender, Arc<Consumer>>,
     draining: bool,
+    /// The counters of the unnamed consumers that have ended.
+    ended: proto::ReceiverStatus,
 }
 
 impl Consumers {
@@ -115,6 +117,13 @@ impl Consumers {
         let following =
             directory.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
         following.take(limit).map(|(_, consumer)| consumer.describe()).collect()
+    }
+
+    /// Each consumer with its status, and the counters of the unnamed ones that have ended.
+    pub fn census(&self) -> (Vec<(Arc<Consumer>, proto::ReceiverStatus)>, proto::ReceiverStatus) {
+        let directory = self.directory.read();
+        let all = directory.by_name.values().map(|each| (each.clone(), each.receiver.status()));
+        (all.collect(), directory.ended.clone())
     }
 
     /// Replaces a consumer's definition with what `change` makes of it.
@@ -236,7 +245,9 @@ impl Consumers {
     async fn remove(&self, consumer: &Consumer) {
         {
             let mut directory = self.directory.write();
-            directory.by_name.remove(&consumer.name);
+            if directory.by_name.remove(&consumer.name).is_some() && !consumer.named {
+                directory.ended.add_counters(&consumer.receiver.status());
+            }
             directory.by_lender.remove(&consumer.lender);
         }
         self.context.durables.forget(&Taker::consumer(&consumer.name));
@@ -257,6 +268,14 @@ impl Directory {
         } else {
             Ok(())
         }
+    }
+}
+
+impl proto::ReceiverStatus {
+    pub fn add_counters(&mut self, other: &Self) {
+        self.delivered += other.delivered;
+        self.acknowledged += other.acknowledged;
+        self.dead_lettered += other.dead_lettered;
     }
 }
 

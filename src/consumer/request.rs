@@ -9,6 +9,7 @@ use crate::{
     error::{Error, Reason, Result},
     message::{Destination, prepare, time},
     proto::{self, AckMode, RequestRequest, RequestResponse},
+    telemetry::TraceContext,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -20,6 +21,7 @@ impl Consumers {
     pub async fn request(
         self: &Arc<Self>,
         request: RequestRequest,
+        caller: Option<TraceContext>,
         admitted: impl FnOnce(),
     ) -> Result<RequestResponse> {
         let connection = self.context.connections.get(&request.connection)?;
@@ -44,8 +46,11 @@ impl Consumers {
         };
         let inbox: Arc<Consumer> = self.start_unnamed(definition, answered)?;
         inbox.receiver.attached().await?;
-        let mut sending =
-            self.context.producer.send(connection, &destination, vec![message]).await?;
+        let mut sending = self
+            .context
+            .producer
+            .send_for(caller.as_ref(), connection, &destination, vec![message])
+            .await?;
         admitted();
         sending.confirmation.await?;
         let message_id = sending.ids.pop().unwrap_or_default();

@@ -12,6 +12,7 @@ use crate::{
     },
     producer::body_frames,
     proto::{self, DeadLetterReason, FailurePolicy, send_stream_request::Open},
+    telemetry,
 };
 
 /// Carries out the policy for the parcels, which stay in the log.
@@ -26,14 +27,15 @@ pub async fn dispose(
     let redirects = !matches!(policy, FailurePolicy::Log | FailurePolicy::Discard);
     let logged =
         parcels.iter().filter(|_| policy == FailurePolicy::Log || redirects && settings.logging);
+    let trace_of = |parcel: &Parcel| telemetry::trace_id(&parcel.message).map(str::to_owned);
     let logged: Vec<_> =
-        logged.map(|p| (quote(&p.message.id), quote(&p.label.destination))).collect();
+        logged.map(|p| (quote(&p.message.id), quote(&p.label.destination), trace_of(p))).collect();
     if redirects {
         redirect(agent, spool, parcels, cause).await?;
     }
     let (agent, fate) = (&agent.name, if redirects { "redirected" } else { "dropped" });
-    for (id, destination) in logged {
-        tracing::warn!(agent, %id, %destination, cause = cause.error, "not forwarded; {fate}");
+    for (id, destination, trace_id) in logged {
+        tracing::warn!(agent, %id, %destination, trace_id, cause = cause.error, "not forwarded; {fate}");
     }
     Ok(())
 }

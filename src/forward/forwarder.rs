@@ -24,6 +24,7 @@ use crate::{
         forward_request::Hello,
     },
     provider::{Credit, Settlement, Subscription},
+    telemetry::Watch,
 };
 
 const WINDOW_BYTES: usize = 1 << 20;
@@ -231,6 +232,12 @@ impl Attempt<'_> {
         let receipts: Vec<_> = parcels.iter().map(Parcel::receipt).collect();
         let (count, lone) =
             (parcels.len(), parcels.first().filter(|_| parcels.len() == 1).cloned());
+        let system = match &self.spool.outgoing.far {
+            Far::Broker(connection) => connection.provider.name(),
+            Far::Peer { .. } => "triggerd",
+        };
+        let addressed = parcels.iter().map(|parcel| (&*parcel.label.destination, &parcel.message));
+        let watch = Watch::forward(&self.agent.name, system, addressed);
         let started = match parcels.pop_if(|_| large) {
             Some(parcel) => self.send_large(parcel).await.map(|()| async { Ok(()) }.boxed()),
             None => {
@@ -241,6 +248,7 @@ impl Attempt<'_> {
         let confirmation = match started {
             Ok(confirmation) => confirmation,
             Err(cause) => {
+                watch.end(Some(&cause));
                 // Nothing may follow it, but the windows before it come first.
                 while let Some(Ok(landing)) = self.windows.next().await {
                     if !self.handle_landing(landing).await? {
@@ -255,7 +263,7 @@ impl Attempt<'_> {
         let (agent, log) = (self.agent.clone(), self.log.clone());
         self.flying_bytes += bytes;
         self.windows.push_back(tokio::spawn(async move {
-            let result = confirmation.await;
+            let result = watch.over(confirmation).await;
             let confirmed = match &result {
                 Ok(()) => receipts,
                 Err(cause) => {

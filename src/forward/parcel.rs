@@ -7,6 +7,7 @@ use crate::{
     message::{Destination, Manifest, Message, RESERVED_PREFIX, Value, time},
     proto,
     provider::{Received, Tag},
+    telemetry::TraceContext,
 };
 
 const PROPERTY: &str = "triggerd_forward";
@@ -111,12 +112,14 @@ pub fn body_size(message: &Message) -> u64 {
 }
 
 /// What the quota and the maximum size count: the body, the user's properties, the correlation id
-/// and the type.
+/// and the type. A trace context is left out, since the server may have added it.
 pub fn size(message: &Message) -> u64 {
     let own = message.properties.iter().filter(|(name, _)| !name.starts_with(RESERVED_PREFIX));
     let properties = own.map(|(name, value)| name.len() + value.kind.as_ref().map_or(0, width));
     let headers = message.correlation_id.len() + message.r#type.len();
-    body_size(message) + (headers + properties.sum::<usize>()) as u64
+    let trace = TraceContext::of(message).into_iter().flat_map(TraceContext::fields);
+    let trace: usize = trace.map(|(name, value)| name.len() + value.len()).sum();
+    body_size(message) + (headers + properties.sum::<usize>() - trace) as u64
 }
 
 fn width(value: &Value) -> usize {

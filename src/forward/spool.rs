@@ -1,6 +1,6 @@
 //! The way into a sending agent's log.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OnceCell;
@@ -107,6 +107,11 @@ impl Agent {
             self.count(spool).await?;
         }
         Ok(())
+    }
+
+    /// Where its backlog is kept, if it sends.
+    pub fn directory(&self) -> Option<&Path> {
+        self.spool.get().map(|spool| Path::new(&spool.outgoing.directory))
     }
 
     /// Forwards until `stop`, if this agent sends.
@@ -242,8 +247,7 @@ impl Spool {
         let log = &*self.outgoing.log;
         status.paging_directory.clone_from(&self.outgoing.directory);
         status.depth = backlog_of(log).await?;
-        let oldest =
-            log.browse(&backlog(), "", Credit { count: 1, bytes: 1 }).await?.messages.pop();
+        let oldest = log.browse(&backlog(), "", Credit::ONE).await?.messages.pop();
         status.oldest_age = oldest.and_then(|mut oldest| {
             let age = time::now_millis() - Label::detach(&mut oldest.message).stored_millis;
             Duration::from_millis(age.max(0) as u64).try_into().ok()

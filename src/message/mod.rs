@@ -77,6 +77,11 @@ impl Message {
         self.properties.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
     }
 
+    /// When it was sent or, if that is later, became due; in milliseconds since 1970.
+    pub fn waiting_since(&self) -> Option<i64> {
+        self.send_time.iter().chain(&self.delivery_time).map(time::millis).max()
+    }
+
     /// Whether the body is too large to go into a response.
     pub fn needs_stream(&self) -> bool {
         self.body.len() > MAX_INLINE_BODY || self.properties.contains_key(manifest::PROPERTY)

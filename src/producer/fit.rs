@@ -10,6 +10,7 @@ use crate::{
         RESERVED_BYTES,
     },
     provider::{Capabilities, MAX_EXPANSION},
+    telemetry::TraceContext,
 };
 
 /// The most that a body's tag and length add to an encoded message.
@@ -95,8 +96,15 @@ pub fn check_size(
     message: &Message,
     body: u64,
 ) -> Result<()> {
-    let headers = message.weight() - message.body.len();
-    Fit::of(connection).needs_store(to, message, body, headers).map(drop)
+    let check = |message: &Message| {
+        let headers = message.weight() - message.body.len();
+        Fit::of(connection).needs_store(to, message, body, headers).map(drop)
+    };
+    check(message).or_else(|refusal| {
+        // It will go without its trace context, if that is what it takes.
+        let mut bare = message.clone();
+        TraceContext::take(&mut bare).map_or(Err(refusal), |_| check(&bare))
+    })
 }
 
 pub(super) fn too_large(connection: &Connection, limit: usize) -> Error {

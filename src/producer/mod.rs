@@ -21,6 +21,7 @@ use crate::{
     connection::Connection,
     error::{Confirmation, Error, Reason, Result},
     message::{Destination, MAX_BATCH, Message, time},
+    telemetry::{TraceContext, Watch},
 };
 
 /// Cheap to clone.
@@ -61,18 +62,46 @@ impl Producer {
         &self,
         connection: &Connection,
         destination: &Destination,
+        messages: Vec<Message>,
+    ) -> Result<Sending> {
+        self.submit(connection, destination, messages, &mut Watch::default()).await
+    }
+
+    /// [`send`](Self::send) for a client, which is traced and counted.
+    pub async fn send_for(
+        &self,
+        caller: Option<&TraceContext>,
+        connection: &Connection,
+        destination: &Destination,
         mut messages: Vec<Message>,
+    ) -> Result<Sending> {
+        let mut watch = Watch::send(caller, connection, destination, &mut messages);
+        let sending = self.submit(connection, destination, messages, &mut watch).await;
+        watch.end(sending.as_ref().err());
+        sending
+    }
+
+    /// Takes over `watch` if the provider gets the batch.
+    async fn submit(
+        &self,
+        connection: &Connection,
+        destination: &Destination,
+        mut messages: Vec<Message>,
+        watch: &mut Watch,
     ) -> Result<Sending> {
         let count = messages.len();
         let checked = check(connection, destination, &mut messages)?;
         let admission = self.budget.admit(checked.weight).await;
         let holds = offload(connection, &mut messages, &checked.oversized).await?;
-        let ids = messages.iter().map(|message| message.id.clone()).collect();
+        let ids: Vec<_> = messages.iter().map(|message| message.id.clone()).collect();
+        let mut watch = std::mem::take(watch);
+        watch.identify(&ids[0]);
         let confirmation = connection.provider.send(destination, messages);
         // A task, which ends with the provider's answer, since the caller may never poll for it.
         let answer = tokio::spawn(async move {
             let result = confirmation.await;
             drop((admission, holds));
+            watch.end(result.as_ref().err());
             result
         });
         let confirmation = answer.map(move |answer| {
@@ -111,11 +140,19 @@ fn check(connection: &Connection, to: &Destination, messages: &mut [Message]) ->
     let mut checked = Checked { weight: 0, oversized: Vec::new() };
     for (index, message) in messages.iter_mut().enumerate() {
         let place = |error: Error| error.at(format_args!("messages[{index}]")).for_all(count);
-        fit.prepare(message, now).map_err(place)?;
-        let weight = message.weight();
+        let measure = |message: &mut Message| {
+            fit.prepare(message, now)?;
+            let (weight, body) = (message.weight(), message.body.len());
+            Ok((weight, fit.needs_store(to, message, body as u64, weight - body)?))
+        };
+        // Tracing must not be why a message is refused.
+        let measured = measure(message).or_else(|refusal| match TraceContext::take(message) {
+            Some(_) => measure(message),
+            None => Err(refusal),
+        });
+        let (weight, oversized) = measured.map_err(place)?;
         checked.weight += weight;
-        let body = message.body.len();
-        if fit.needs_store(to, message, body as u64, weight - body).map_err(place)? {
+        if oversized {
             checked.oversized.push(index);
         }
     }

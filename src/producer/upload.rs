@@ -21,6 +21,7 @@ use crate::{
         GetUploadResponse, SendStreamResponse,
         send_stream_request::{Frame, Open},
     },
+    telemetry::TraceContext,
 };
 
 /// What an upload may keep in memory however little the budget allows and however long it pauses.
@@ -123,12 +124,15 @@ fn plan(connection: &Connection, open: Open) -> Result<(Destination, UploadSpec)
     if !message.body.is_empty() {
         return Err(Error::invalid("message.body", "send the body in chunks, after Open"));
     }
+    // A resumed upload may come with another, and the room for reserved properties holds it.
+    let trace = TraceContext::take(&mut message);
     let fingerprint = UploadSpec::fingerprint(&destination, &message, open.live);
     let fit = Fit::of(connection);
     let inline_limit = fit
         .prepare(&mut message, time::timestamp(time::now_millis()))
         .and_then(|()| fit.inline_limit(&message))
         .map_err(|error| error.at("message"))?;
+    trace.iter().for_each(|trace| trace.borrowed().put_in(&mut message));
     let provider = connection.provider.clone();
     let outlet = Box::new(BrokerOutlet { provider, destination: destination.clone() });
     let spec = UploadSpec { name, live: open.live, fingerprint, message, inline_limit, outlet };

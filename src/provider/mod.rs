@@ -96,6 +96,12 @@ pub trait Provider: Send + Sync + 'static {
     /// selector.
     async fn browse(&self, backlog: &Backlog, token: &str, credit: Credit) -> Result<Page>;
 
+    /// Since when the backlog's oldest message has [waited](Message::waiting_since), whatever its
+    /// selector; `None` if it is empty, or the broker cannot tell cheaply and without disturbing it.
+    async fn oldest(&self, _backlog: &Backlog) -> Result<Option<i64>> {
+        Ok(None)
+    }
+
     /// Removes the messages that no subscription holds, durably, and counts them.
     async fn purge(&self, backlog: &Backlog) -> Result<u64> {
         sift::take_all(self, backlog, |_| async { Ok(()) }).await

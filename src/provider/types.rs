@@ -82,6 +82,8 @@ impl Credit {
         let (count, bytes) = (self.count.saturating_sub(1), self.bytes.saturating_sub(weight));
         (count > 0 && bytes > 0).then_some(Self { count, bytes })
     }
+
+    pub const ONE: Self = Self { count: 1, bytes: 1 };
 }
 
 /// Names a message within the subscription that fetched it. Released messages are delivered again

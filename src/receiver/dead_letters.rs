@@ -5,6 +5,7 @@ use crate::{
     error::{Reason, Result},
     message::{Message, dead_letter::Cause, time},
     provider::Settlement,
+    telemetry,
 };
 
 /// How much is read back and sent at once.
@@ -60,5 +61,7 @@ async fn send(shared: &Shared, batch: &[Doomed]) -> Result<()> {
         Some(message)
     });
     let letters = letters.collect::<Option<Vec<_>>>().ok_or_else(super::stale)?;
-    options.connection.provider.send(&options.dead_letter_queue, letters).await
+    let (connection, queue) = (&options.connection, &options.dead_letter_queue);
+    let watch = telemetry::dead_letters(connection, queue, &letters);
+    watch.over(connection.provider.send(queue, letters)).await
 }

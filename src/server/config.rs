@@ -21,6 +21,7 @@ use super::connection_config::ConnectionConfig;
 use crate::{
     error::{Error, Reason, Result},
     message::check_name,
+    telemetry::LogFormat,
     transport::Address,
     trigger::service::{DEFAULT_IN_FLIGHT, Endpoint, EndpointUrl},
 };
@@ -39,6 +40,8 @@ pub struct Config {
     pub single_replica: bool,
     pub memory_budget: Option<Text<MemoryBudget>>,
     pub drain_timeout: Option<Text<humantime::Duration>>,
+    pub log_format: LogFormat,
+    pub metrics: Option<bool>,
     #[serde(deserialize_with = "or_empty")]
     pub connections: BTreeMap<Text<Name>, ConnectionConfig>,
     #[serde(deserialize_with = "or_empty")]

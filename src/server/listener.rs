@@ -83,6 +83,7 @@ impl Listener {
             .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
+            .layer(tower::layer::layer_fn(api::CountCalls))
             .layer(MapRequestLayer::new(move |request| intake.count(request)))
             .layer(MapResponseLayer::new(meter))
             .add_routes(routes);

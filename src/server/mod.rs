@@ -20,8 +20,9 @@ use tonic_health::ServingStatus;
 
 use self::{config::Config, data_dir::DataDir, listener::Listener, parts::Parts};
 use crate::{
-    api::{self, probes},
+    api::{self, probes::Probes},
     error::Result,
+    telemetry::{LogFormat, Telemetry},
     transport::{Address, DEFAULT_ADDRESS},
 };
 
@@ -38,11 +39,16 @@ pub struct Options {
     pub listen: Vec<Address>,
     pub http_listen: Option<Address>,
     pub allow_remote: bool,
+    pub log_format: Option<LogFormat>,
+    pub metrics: Option<bool>,
 }
 
 /// Serves until the first of `signals`, then drains. A second one cuts the drain short.
 pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) -> Result<()> {
     let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    let metrics = options.metrics.or(config.metrics).unwrap_or(true);
+    let telemetry =
+        Telemetry::start(options.log_format.unwrap_or(config.log_format), metrics).await;
     let data_dir = options.data_dir.or(config.data_dir.take().map(|dir| dir.0));
     let data_dir = DataDir::lock(&data_dir.unwrap_or(DEFAULT_DATA_DIR.into()))?;
 
@@ -65,15 +71,16 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         None => None,
     };
 
+    let (draining, stopped) = (CancellationToken::new(), CancellationToken::new());
+    let (probes, mut serving) = (Probes::new(draining.clone()), JoinSet::new());
+    if let Some(listener) = http {
+        tracing::info!(address = %listener.address(), "serving HTTP");
+        serving.spawn(listener.serve_http(probes.router(), stopped.clone()));
+    }
     let parts = Parts::open(&config, &data_dir).await?;
     let (routes, health) = parts.api.clone().routes()?;
     api::report_health(&health, ServingStatus::Serving).await;
-    let (draining, stopped) = (CancellationToken::new(), &parts.api.stopped);
-    let mut serving = JoinSet::new();
-    if let Some(listener) = http {
-        tracing::info!(address = %listener.address(), "serving HTTP");
-        serving.spawn(listener.serve_http(probes::router(draining.clone()), stopped.clone()));
-    }
+    probes.set_started(&parts.api, data_dir.path());
     let intake = api::Intake::new(&parts.api.context.budget);
     for listener in listeners {
         tracing::info!(address = %listener.address(), "serving gRPC");
@@ -81,7 +88,7 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
             routes.clone(),
             parts.api.context.budget.clone(),
             intake.clone(),
-            stopped.clone(),
+            parts.api.stopped.clone(),
         ));
     }
 
@@ -96,7 +103,9 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         _ = signals.next() => {}
     }
     parts.close().await;
+    stopped.cancel();
     let _ = timeout(LAST_RESPONSES, serving.join_all()).await;
+    telemetry.stop().await;
     tracing::info!("stopped");
     Ok(())
 }

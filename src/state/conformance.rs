@@ -129,6 +129,10 @@ pub async fn joins_are_listed_by_key_and_by_expiry(state: &dyn State) {
     assert_eq!(state.list_joins("t", "a", 2).await.unwrap(), page);
     assert_eq!(state.expired_joins("t", 20, 9).await.unwrap(), ["c", "a"]);
     assert_eq!(state.expired_joins("t", i64::MAX, 1).await.unwrap(), ["c"]);
+    assert_eq!(state.count_joins("t").await.unwrap(), 4);
+    commit_each(state, [close("t", "a"), close("t", "never open")]).await;
+    assert_eq!(state.count_joins("t").await.unwrap(), 3);
+    assert_eq!(state.count_joins("other").await.unwrap(), 0);
 }
 
 pub async fn a_body_is_needed_while_any_part_has_its_manifest(state: &dyn State) {

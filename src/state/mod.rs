@@ -48,6 +48,9 @@ pub trait State: BodyHolder {
         limit: usize,
     ) -> Result<Vec<(String, OpenJoin)>>;
 
+    /// How many joins are open, expired or not.
+    async fn count_joins(&self, trigger: &str) -> Result<u64>;
+
     /// The keys of up to `limit` joins that have expired by `now`, oldest first.
     async fn expired_joins(&self, trigger: &str, now: i64, limit: usize) -> Result<Vec<String>>;
 

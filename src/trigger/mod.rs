@@ -1,6 +1,7 @@
 //! Triggers: stored rules that run a service for each message of their sources.
 
 mod backlog;
+mod census;
 mod dead_letters;
 mod engine;
 mod handle;

@@ -50,13 +50,16 @@ pub fn variables(invocation: &Invocation) -> BTreeMap<String, String> {
         ("EXPIRE_TIME", time(message.expire_time)),
     ];
     let headers = headers.map(|(name, value)| (format!("TRIGGERD_{name}"), value));
+    // Also when empty, or the command would take the worker's own for its message's.
+    let trace = [("TRACEPARENT", &invocation.traceparent), ("TRACESTATE", &invocation.tracestate)];
+    let trace = trace.map(|(name, value)| (name.to_owned(), value.clone()));
     let properties = message.properties.iter().filter_map(|(name, value)| {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         Some((format!("{PROPERTY_PREFIX}{name}"), text(value.kind.as_ref()?)))
     });
 
     let (mut variables, mut omitted) = (BTreeMap::new(), Vec::new());
-    for (name, value) in headers.into_iter().chain(properties) {
+    for (name, value) in headers.into_iter().chain(trace).chain(properties) {
         let fits = !value.contains('\0') && name.len() + value.len() <= MAX_VARIABLE_BYTES;
         if fits && !variables.contains_key(&name) {
             variables.insert(name, value);

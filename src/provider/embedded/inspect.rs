@@ -74,6 +74,20 @@ pub async fn browse(
     }
 }
 
+/// Reads the first message of each priority. Cancel-safe.
+pub async fn oldest(shared: &Arc<Shared>, backlog: &Backlog) -> Result<Option<i64>> {
+    let Some(id) = find(shared, backlog)? else { return Ok(None) };
+    let (newest, mut times) = (shared.with(|state| state.segments.last_sequence()), Vec::new());
+    for lane in 0..LANES {
+        let (_, plan) =
+            step(shared, id, record::tag(lane, 0), record::tag(lane, newest), Credit::ONE);
+        if let Some(Found::Message(message)) = plan.messages(shared, None).await?.pop() {
+            times.extend(message.waiting_since());
+        }
+    }
+    Ok(times.into_iter().min())
+}
+
 /// If it is cancelled, some of the messages are removed and the others stay.
 pub async fn purge(shared: &Arc<Shared>, backlog: &Backlog) -> Result<u64> {
     let Some(id) = find(shared, backlog)? else { return Ok(0) };

@@ -219,6 +219,10 @@ impl Provider for Embedded {
         inspect::browse(&self.shared, backlog, token, credit).await
     }
 
+    async fn oldest(&self, backlog: &Backlog) -> Result<Option<i64>> {
+        inspect::oldest(&self.shared, backlog).await
+    }
+
     async fn purge(&self, backlog: &Backlog) -> Result<u64> {
         inspect::purge(&self.shared, backlog).await
     }

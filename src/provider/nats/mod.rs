@@ -69,6 +69,10 @@ impl Broker for Nats {
         codec::header_bytes(message)
     }
 
+    fn peeks(&self) -> bool {
+        true
+    }
+
     fn counts_returns(&self) -> bool {
         true
     }

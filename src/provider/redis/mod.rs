@@ -92,6 +92,10 @@ impl Broker for Redis {
         entry::FIELDS.size(message, FIELD_FRAMING)
     }
 
+    fn peeks(&self) -> bool {
+        true
+    }
+
     fn counts_returns(&self) -> bool {
         false
     }

@@ -54,6 +54,11 @@ pub trait Broker: Send + Sync + 'static {
     /// process takes its own returns off the counts that it sees.
     fn counts_returns(&self) -> bool;
 
+    /// Whether browsing a backlog's first message is cheap, and leaves it as it was.
+    fn peeks(&self) -> bool {
+        false
+    }
+
     /// Makes one attempt. It may be cancelled.
     async fn connect(&self) -> Result<Arc<dyn Session>>;
 }

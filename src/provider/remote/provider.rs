@@ -120,6 +120,14 @@ impl Provider for Remote {
         live.call(live.session.browse(backlog, token, credit)).await
     }
 
+    async fn oldest(&self, backlog: &Backlog) -> Result<Option<i64>> {
+        if !self.broker.peeks() {
+            return Ok(None);
+        }
+        let page = self.browse(backlog, "", Credit::ONE).await?;
+        Ok(page.messages.first().and_then(|first| first.message.waiting_since()))
+    }
+
     async fn check_reach(&self, backlog: &Backlog) -> Result<()> {
         let live = self.link.live().await?;
         live.call(live.session.check_reach(backlog)).await

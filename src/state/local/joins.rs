@@ -7,7 +7,8 @@ use std::ops::Bound;
 
 use prost::Message as _;
 use redb::{
-    ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError, WriteTransaction,
+    ReadOnlyTable, ReadTransaction, ReadableTable, ReadableTableMetadata, TableDefinition,
+    TableError, WriteTransaction,
 };
 
 use super::{
@@ -188,6 +189,13 @@ impl StoredJoins {
 
     pub fn row(&self, key: &str) -> Stored<Option<Row>> {
         self.rows.get(key.as_bytes())?.map(|row| decode(row.value())).transpose()
+    }
+
+    /// `keys` must differ from each other.
+    pub fn count_without<'k>(&self, mut keys: impl Iterator<Item = &'k str>) -> Stored<u64> {
+        keys.try_fold(self.rows.len()?, |count, key| {
+            Ok(count - u64::from(self.rows.get(key.as_bytes())?.is_some()))
+        })
     }
 
     pub fn part(&self, id: u64) -> Stored<Part> {

@@ -230,6 +230,10 @@ impl State for Local {
         .await
     }
 
+    async fn count_joins(&self, trigger: &str) -> Result<u64> {
+        self.read(trigger, |view, snapshot, trigger| view.joins(snapshot, trigger)?.count()).await
+    }
+
     async fn expired_joins(&self, trigger: &str, now: i64, limit: usize) -> Result<Vec<String>> {
         self.read(trigger, move |view, snapshot, trigger| {
             view.joins(snapshot, trigger)?.expired(now, limit)

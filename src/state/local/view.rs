@@ -1,6 +1,10 @@
 //! What readers see: the layers over a snapshot of redb.
 
-use std::{collections::BTreeMap, iter, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 
@@ -183,6 +187,17 @@ impl<'a> Joins<'a> {
             joins.extend(self.get(key)?.map(|join| (key.to_owned(), join)));
         }
         Ok(joins)
+    }
+
+    /// It looks up the layers' keys, and so costs the same however many are stored.
+    pub fn count(&self) -> Stored<u64> {
+        let mut count = self.edited(|_, _| true).count() as u64;
+        if let Some(stored) = &self.stored {
+            let keys: BTreeSet<_> =
+                self.edits.iter().flat_map(|edits| edits.joins.keys()).collect();
+            count += stored.count_without(keys.into_iter().map(|key| &**key))?;
+        }
+        Ok(count)
     }
 
     pub fn expired(&self, now: i64, limit: usize) -> Stored<Vec<String>> {

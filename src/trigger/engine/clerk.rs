@@ -10,6 +10,7 @@ use crate::{
     error::Result,
     message::{Message, dead_letter},
     state::Change,
+    telemetry,
     trigger::{engine::job::JobPart, handle::Handle},
 };
 
@@ -47,7 +48,9 @@ impl Clerk {
     pub async fn send_dead_letters(&self, connection: &Connection, letters: Vec<Message>) {
         if !letters.is_empty() {
             let queue = dead_letter::queue_of_trigger(&self.name);
+            let watch = telemetry::dead_letters(connection, &queue, &letters);
             self.insist(|| connection.provider.send(&queue, letters.clone())).await;
+            watch.end(None);
         }
     }
 

@@ -14,6 +14,7 @@ use crate::{
     message::{MAX_FRAME_WEIGHT, dead_letter::Cause},
     proto::{AckMode, Delivery, Invocation, InvocationKind},
     provider::Settlement,
+    telemetry::Processing,
     trigger::{
         history::{digest, message_key},
         schedule::Batching,
@@ -37,6 +38,8 @@ pub struct Run {
     pub number: u64,
     /// The end of the lease that its service last asked for.
     pub extended_to: Option<Instant>,
+    pub started: Instant,
+    pub trace: Option<Box<Processing>>,
 }
 
 impl Engine {
@@ -172,16 +175,20 @@ impl Engine {
             batches.iter_mut().flatten().for_each(|job| job.attempts += 1);
         }
         let calls = (first_run..).zip(&batches).map(|(run, jobs)| self.call(run, route, jobs));
+        let mut calls: Vec<_> = calls.collect();
+        let traces: Vec<_> = calls.iter_mut().map(|call| self.begin_trace(call)).collect();
         let worker = slots.worker().clone();
-        let first_number = slots.fill(&self.mailbox, calls.collect());
+        let first_number = slots.fill(&self.mailbox, calls);
         let until = self.now + self.plan.handler_timeout;
-        for (offset, jobs) in (0..).zip(batches) {
+        for ((offset, jobs), trace) in (0..).zip(batches).zip(traces) {
             let run = Run {
                 kind: route.kind,
                 jobs,
                 worker: worker.clone(),
                 number: first_number + offset,
                 extended_to: None,
+                started: self.now,
+                trace,
             };
             self.runs.insert(first_run + offset, until, run);
         }
@@ -229,6 +236,7 @@ impl Engine {
             idempotency_key,
             kind: route.kind.into(),
             execute_user: self.plan.execute_user.clone(),
+            ..Default::default()
         };
         Call { run, weight: weight.min(MAX_FRAME_WEIGHT) + INVOCATION_WEIGHT, invocation }
     }

@@ -20,12 +20,25 @@ use crate::{
     message::{Destination, Message, time},
     proto::{DeadLetterReason, Outgoing},
     state::{Change, Mark, OpenJoin},
+    telemetry::Watch,
 };
 
 /// An outcome's messages, checked.
 struct Staged {
-    sends: Vec<(Arc<Connection>, Destination, Message)>,
+    sends: Vec<Addressed>,
     _holds: Vec<BodyHold>,
+}
+
+type Addressed = (Arc<Connection>, Destination, Message);
+
+fn same_way(a: &Addressed, b: &Addressed) -> bool {
+    Arc::ptr_eq(&a.0, &b.0) && a.1 == b.1
+}
+
+fn watch(batch: &[Addressed]) -> Watch {
+    let (connection, to, _) = &batch[0];
+    let messages = batch.iter().map(|(.., message)| message);
+    Watch::pass(connection, to, messages).counted(connection, to, batch.len())
 }
 
 impl Clerk {
@@ -83,17 +96,18 @@ impl Clerk {
         let report = |error: &Error| self.handle.note_error(&error.to_string());
         let staged = backoff::persist(|| self.stage(own, &sends), report).await?;
         if own.transacted {
+            let watches: Vec<_> = staged.sends.chunk_by(same_way).map(watch).collect();
             let sends = staged.sends.iter().map(|(_, to, message)| (to.clone(), message.clone()));
             let ticket = job.and_then(|job| job.ticket.take());
-            return feed.receiver.commit(ticket.as_slice(), sends.collect()).await;
+            let committed = feed.receiver.commit(ticket.as_slice(), sends.collect()).await;
+            watches.into_iter().for_each(|watch| watch.end(committed.as_ref().err()));
+            return committed;
         }
-        let same_way = |a: &(Arc<Connection>, Destination, Message), b: &(_, _, _)| {
-            Arc::ptr_eq(&a.0, &b.0) && a.1 == b.1
-        };
         let batches = staged.sends.chunk_by(same_way).map(|batch| {
             let (connection, to, _) = &batch[0];
             let messages = || batch.iter().map(|(.., message)| message.clone()).collect();
-            backoff::persist(move || connection.provider.send(to, messages()), report)
+            watch(batch)
+                .over(backoff::persist(move || connection.provider.send(to, messages()), report))
         });
         try_join_all(batches.collect::<Vec<_>>()).await.map(drop)
     }

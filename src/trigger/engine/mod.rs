@@ -20,6 +20,7 @@ mod monitor;
 mod outcome;
 mod send;
 mod sweep;
+mod trace;
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
 
@@ -59,6 +60,7 @@ use crate::{
     proto::TriggerCounters,
     receiver::{Leases, Lender},
     state::Kind,
+    telemetry::meters::HandlerMeter,
 };
 
 /// What the clerk has done.
@@ -118,6 +120,7 @@ struct Engine {
     monitor: Monitor,
     sweep: Sweep,
     counters: TriggerCounters,
+    latency: HandlerMeter,
     /// The latest error that the view does not show yet.
     last_error: Option<String>,
 }
@@ -169,6 +172,7 @@ impl Engine {
     fn new(clerk: Clerk, mailbox: Mailbox, record: Record, plan: Arc<Plan>) -> Self {
         Self {
             charge: clerk.context.budget.charge(),
+            latency: HandlerMeter::of(&plan.name),
             clerk,
             mailbox,
             plan,

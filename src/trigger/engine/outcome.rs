@@ -19,7 +19,8 @@ use crate::{
 const RESOLVER_RETRY: Duration = Duration::from_millis(250);
 
 impl Engine {
-    pub(super) fn handle_answer(&mut self, run: Run, answer: Answer) {
+    pub(super) fn handle_answer(&mut self, mut run: Run, mut answer: Answer) {
+        self.end_trace(&mut run, &mut answer);
         self.running_jobs -= run.jobs.len();
         match (run.kind, answer) {
             (InvocationKind::Monitor, answer) => self.handle_monitor(answer),

@@ -7,6 +7,7 @@ use serde_json::{Map, Value as Json, json};
 use crate::{
     message::{Message, Value},
     proto::{Delivery, Invocation, InvocationKind},
+    telemetry::TraceContext,
 };
 
 /// What the HTTP binding escapes in a header, besides everything beyond ASCII.
@@ -51,7 +52,9 @@ impl Attributes {
             ("idempotencykey", invocation.idempotency_key.clone()),
             ("executeuser", invocation.execute_user.clone()),
         ];
-        Self(all.into_iter().filter(|(_, value)| !value.is_empty()).collect())
+        let trace = TraceContext::of(message).into_iter().flat_map(TraceContext::fields);
+        let trace = trace.map(|(name, value)| (name, value.to_owned()));
+        Self(all.into_iter().chain(trace).filter(|(_, value)| !value.is_empty()).collect())
     }
 
     /// Binary mode's headers.

@@ -12,11 +12,12 @@ use crate::{
         HandleRequest, Invocation, Outcome, OutcomeKind,
         handler_service_client::HandlerServiceClient,
     },
+    telemetry::TraceContext,
 };
 
 pub struct Grpc {
     client: HandlerServiceClient<Channel>,
-    metadata: MetadataMap,
+    headers: http::HeaderMap,
 }
 
 impl Grpc {
@@ -25,7 +26,7 @@ impl Grpc {
         let client = HandlerServiceClient::new(channel.connect_lazy());
         Self {
             client: client.max_decoding_message_size(MAX_REQUEST_BYTES),
-            metadata: MetadataMap::from_headers(endpoint.headers.clone()),
+            headers: endpoint.headers.clone(),
         }
     }
 }
@@ -33,8 +34,11 @@ impl Grpc {
 #[async_trait]
 impl Caller for Grpc {
     async fn call(&self, invocation: Invocation) -> Result<Outcome, Failure> {
+        let mut headers = self.headers.clone();
+        TraceContext::of_invocation(&invocation)
+            .inspect(|trace| trace.put_in_headers(&mut headers));
         let mut request = Request::new(HandleRequest { invocation: Some(invocation) });
-        *request.metadata_mut() = self.metadata.clone();
+        *request.metadata_mut() = MetadataMap::from_headers(headers);
         match self.client.clone().handle(request).await {
             Ok(response) => Ok(response.into_inner().outcome.unwrap_or_default()),
             Err(status) => outcome_of(&status),

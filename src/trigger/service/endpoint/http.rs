@@ -25,6 +25,7 @@ use crate::{
         receive_stream_response::Frame,
     },
     receiver::stream::{Reading, frames},
+    telemetry::TraceContext,
     trigger::Triggers,
 };
 
@@ -58,6 +59,11 @@ impl Http {
     fn request(&self, mut invocation: Invocation) -> http::Result<Request<Body>> {
         let mut request = Request::post(&self.uri);
         request.headers_mut().into_iter().for_each(|headers| headers.extend(self.headers.clone()));
+        if let Some((trace, headers)) =
+            TraceContext::of_invocation(&invocation).zip(request.headers_mut())
+        {
+            trace.put_in_headers(headers);
+        }
         let mut deliveries = mem::take(&mut invocation.deliveries);
         if deliveries.len() > 1 {
             let head = |(index, delivery): (usize, Delivery)| {
