@@ -7,6 +7,7 @@ pub mod api;
 pub mod backoff;
 pub mod body;
 pub mod budget;
+mod changes;
 pub mod cli;
 pub mod connection;
 pub mod consumer;

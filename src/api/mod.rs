@@ -10,6 +10,7 @@ mod metrics;
 mod page;
 pub mod probes;
 mod producer;
+mod receiver;
 mod status;
 mod trigger;
 
@@ -36,17 +37,19 @@ use crate::{
         destination_service_server::DestinationServiceServer,
         forward_service_server::ForwardServiceServer,
         producer_service_server::ProducerServiceServer,
+        receiver_service_server::ReceiverServiceServer,
         trigger_service_server::TriggerServiceServer, worker_service_server::WorkerServiceServer,
     },
     trigger::Triggers,
 };
 
-const SERVICES: [&str; 7] = [
+const SERVICES: [&str; 8] = [
     AgentServiceServer::<Api>::NAME,
     ForwardServiceServer::<Api>::NAME,
     ProducerServiceServer::<Api>::NAME,
     ConsumerServiceServer::<Api>::NAME,
     DestinationServiceServer::<Api>::NAME,
+    ReceiverServiceServer::<Api>::NAME,
     TriggerServiceServer::<Api>::NAME,
     WorkerServiceServer::<Api>::NAME,
 ];
@@ -101,6 +104,7 @@ impl Api {
             .add_service(AgentServiceServer::from_arc(api.clone()))
             .add_service(ConsumerServiceServer::from_arc(api.clone()))
             .add_service(DestinationServiceServer::from_arc(api.clone()))
+            .add_service(ReceiverServiceServer::from_arc(api.clone()))
             .add_service(TriggerServiceServer::from_arc(api));
         Ok((routes.prepare(), reporter))
     }

@@ -8,16 +8,14 @@ use super::{
     client::Client,
     draft::{Draft, pair},
     failure::Result,
-    format::{Format, Row, brief, time},
+    format::{Output, Row, brief, time},
 };
 use crate::{proto::*, transport::Address};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How to print the result
-    #[arg(short, long, global = true, default_value = "text", value_name = "FORMAT")]
-    #[arg(display_order = 999)]
-    output: Format,
+    #[command(flatten)]
+    output: Output,
     #[command(subcommand)]
     command: Command,
 }
@@ -62,7 +60,8 @@ enum Activity {
     Receiving = AgentActivity::Receiving as isize,
 }
 
-pub async fn run(address: &Address, Args { output: format, command }: Args) -> Result<()> {
+pub async fn run(address: &Address, Args { output, command }: Args) -> Result<()> {
+    let format = output.format;
     let mut agents = Client::connect(address).await?.agents();
     let changed = match command {
         Command::List => {

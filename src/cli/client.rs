@@ -4,20 +4,26 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::{Instant, sleep};
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    Response, Status, Streaming,
+    transport::{Channel, Endpoint},
+};
 
 use super::{
-    failure::{Context, Failure, Result},
+    failure::{Context, Failure, Result, cut_short},
     terminal::note,
 };
 use crate::{
     proto::{
         agent_service_client::AgentServiceClient, consumer_service_client::ConsumerServiceClient,
         producer_service_client::ProducerServiceClient,
+        receiver_service_client::ReceiverServiceClient,
         trigger_service_client::TriggerServiceClient, worker_service_client::WorkerServiceClient,
     },
     transport::Address,
 };
+
+pub const PAGE_SIZE: u32 = 1000;
 
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(50))
@@ -63,14 +69,51 @@ impl Client {
         AgentServiceClient::new(self.channel.clone())
     }
 
+    pub fn receivers(&self) -> ReceiverServiceClient<Channel> {
+        ReceiverServiceClient::new(self.channel.clone())
+    }
+
     pub fn worker(&self) -> WorkerServiceClient<Channel> {
         WorkerServiceClient::new(self.channel.clone())
+    }
+
+    /// Shows each response of a watch, and opens it again whenever it breaks.
+    pub async fn follow<T>(
+        &self,
+        mut open: impl AsyncFnMut() -> Result<Response<Streaming<T>>, Status>,
+        show: impl Fn(T) -> Result<()>,
+    ) -> Result<()> {
+        let mut retry = self.retry(Retry::FOR_EVER);
+        loop {
+            let call = async {
+                let mut changes = open().await?.into_inner();
+                retry.progressed();
+                while let Some(change) = changes.message().await? {
+                    show(change)?;
+                }
+                Ok::<_, Failure>(())
+            };
+            let failure = call.await.err().unwrap_or_else(cut_short);
+            retry.after(failure).await?;
+        }
     }
 
     /// Retries for up to `limit` without progress.
     pub fn retry(&self, limit: Duration) -> Retry {
         Retry { address: self.address.clone(), limit, outage: None }
     }
+}
+
+pub async fn all_pages<T>(
+    mut fetch: impl AsyncFnMut(String) -> Result<(Vec<T>, String)>,
+) -> Result<Vec<T>> {
+    let (mut items, mut token) = fetch(String::new()).await?;
+    while !token.is_empty() {
+        let (more, next) = fetch(token).await?;
+        items.extend(more);
+        token = next;
+    }
+    Ok(items)
 }
 
 fn endpoint(address: &Address) -> Result<Endpoint> {

@@ -1,11 +1,13 @@
 //! Printing the API's messages, for people or for scripts.
 
+use std::time::SystemTime;
+
 use prost_types::Timestamp;
 
 use super::{
     document,
     failure::Result,
-    terminal::{print, table},
+    terminal::{escape, print, table},
 };
 use crate::error::clip;
 
@@ -19,6 +21,14 @@ pub enum Format {
     Text,
     /// One JSON object a line
     Json,
+}
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct Output {
+    /// How to print the result
+    #[arg(short = 'o', long = "output", global = true, default_value = "text")]
+    #[arg(value_name = "FORMAT", display_order = 999)]
+    pub format: Format,
 }
 
 /// A message of the API that can be shown as a row.
@@ -42,6 +52,18 @@ impl Format {
         print(match self {
             Self::Text => document::yaml(T::MESSAGE, item)?,
             Self::Json => document::json_line(T::MESSAGE, item)?,
+        })
+    }
+
+    /// One line about something that has just happened: the time and `words`, or all of `item`.
+    pub fn event(self, message: &str, item: &impl prost::Message, words: &[&str]) -> Result<()> {
+        print(match self {
+            Self::Text => {
+                let line =
+                    format!("{}  {}", time(Some(SystemTime::now().into())), words.join("  "));
+                escape(line.trim_end()) + "\n"
+            }
+            Self::Json => document::json_line(message, item)?,
         })
     }
 

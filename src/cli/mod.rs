@@ -9,6 +9,7 @@ mod failure;
 mod format;
 mod framing;
 mod receive;
+mod receiver;
 mod send;
 mod serve;
 mod signals;
@@ -45,6 +46,8 @@ enum Command {
     Receive(receive::Args),
     /// Manage triggers
     Trigger(Box<trigger::Args>),
+    /// List, watch and set the receivers of triggers and consumers
+    Receiver(receiver::Args),
     /// Manage store-and-forward agents
     Agent(agent::Args),
     /// Serve a service by running a command for each invocation
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
         Command::Send(args) => run_client(send::run(&server, *args)),
         Command::Receive(args) => run_client(receive::run(&server, args)),
         Command::Trigger(args) => run_client(trigger::run(&server, *args)),
+        Command::Receiver(args) => run_client(receiver::run(&server, args)),
         Command::Agent(args) => run_client(agent::run(&server, args)),
         Command::Work(args) => run_client(work::run(&server, args)),
     };

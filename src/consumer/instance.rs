@@ -21,7 +21,7 @@ use crate::{
     },
     proto::{self, AckMode, Delivery},
     provider::Settlement,
-    receiver::{Ask, Filled, Held, Lender, Options, Receiver},
+    receiver::{Ask, Filled, Held, Lender, Options, Receiver, Share},
     telemetry,
 };
 
@@ -80,6 +80,9 @@ impl Consumer {
         };
         let rereads = spec.connection.provider.capabilities().rereads;
         let options = Options {
+            name: format!("consumers/{}", definition.name),
+            lasting: named,
+            serial: false,
             connection: spec.connection,
             subscription: spec.subscription,
             dead_letter_queue,
@@ -87,12 +90,15 @@ impl Consumer {
             idle_limit: Some(PREFETCH_IDLE_LIMIT),
             taker: Arc::default(),
         };
+        let receiver = Receiver::start(context, options, spec.tuning, None);
+        let (capacity, ack_mode) = (MAX_IN_FLIGHT, spec.ack_mode);
+        receiver.set_share(Share { capacity, partition: capacity, ack_mode });
         Self {
             name: definition.name.clone(),
             named,
             lender: Lender::consumer(),
-            ack_mode: spec.ack_mode,
-            receiver: Receiver::start(context, options, spec.tuning),
+            ack_mode,
+            receiver,
             budget: context.budget.clone(),
             closing: CancellationToken::new(),
             rereads,
@@ -154,7 +160,7 @@ impl Consumer {
     }
 
     fn drop_void(&self, books: &mut MutexGuard<Books>) {
-        let (generation, _) = self.receiver.link();
+        let generation = self.receiver.standing().generation;
         if books.generation != generation {
             books.generation = generation;
             books.ledger.handle_loss();
@@ -349,8 +355,10 @@ impl Consumer {
     pub(super) fn stop_lending(&self, deleted: bool) {
         self.books.lock().deleted = deleted;
         self.closing.cancel();
-        self.receiver.set_paused(true);
-        self.receiver.give_back();
+        self.receiver.retire();
+        if deleted {
+            self.receiver.forget_order();
+        }
     }
 
     /// Releases what clients hold, and disconnects.

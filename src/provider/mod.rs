@@ -146,6 +146,7 @@ pub trait Subscription: Send + Sync + 'static {
     }
 
     /// Confirms once these settlements, and all earlier ones, are durable. `tags` may be empty.
+    /// Giving back also gives back what the subscription has read ahead.
     fn settle(&self, tags: Vec<Tag>, settlement: Settlement) -> Confirmation;
 
     /// Acknowledges and sends, all or nothing. Needs [`Capabilities::transactions`].

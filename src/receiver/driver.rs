@@ -4,10 +4,14 @@ use std::{convert::Infallible, mem, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::{Held, dead_letters, shared::Shared, window::Fetch};
+use super::{
+    Held, dead_letters,
+    shared::{Shared, State},
+    window::Fetch,
+};
 use crate::{
     backoff,
-    error::{Error, Result},
+    error::{Error, Reason, Result},
     message::{Manifest, dead_letter::Cause, time},
     provider::{Settlement, Subscription, selects},
 };
@@ -16,40 +20,101 @@ const LAZY_ACKNOWLEDGEMENT: Duration = Duration::from_millis(50);
 /// Nobody announces that the budget has room again.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);
 
-pub(super) async fn run(shared: Arc<Shared>) {
-    let _stopped = shared.stopped.clone().drop_guard();
-    let (connection, spec) = (&shared.options.connection, &shared.options.subscription);
-    let mut pacing = backoff::Reconnection::default();
-    while let Some(attempt) = shared.stop.run_until_cancelled(connection.subscribe(spec)).await {
-        let since = Instant::now();
-        let cause = match attempt {
-            Ok(subscription) => serve(&shared, subscription).await,
-            Err(cause) => cause,
-        };
-        let (delay, news) = pacing.handle_failure(&cause, since.elapsed());
-        if news && !shared.stop.is_cancelled() {
-            tracing::warn!(destination = %spec.destination, %cause, "not subscribed; retrying");
-        }
-        lose(&shared, cause);
-        shared.stop.run_until_cancelled(sleep(delay)).await;
+pub(super) async fn run(shared: Arc<Shared>, replaced: Vec<Arc<Shared>>) {
+    tokio::select! {
+        () = keep_subscribed(&shared) => {}
+        _ = follow(&shared, replaced) => {}
     }
     lose(&shared, Error::shutting_down());
+    shared.registry.remove(&shared);
+}
+
+/// Lets it fetch once nothing that it fetches can overtake what the replaced receivers give back.
+async fn follow(shared: &Shared, replaced: Vec<Arc<Shared>>) -> Infallible {
+    let detached = |state: &mut State| matches!(state.link, Some(Err(_))).then_some(());
+    for old in replaced {
+        tokio::select! {
+            () = old.wait_for(detached), if !shared.options.serial => {}
+            () = old.stopped.cancelled() => {}
+            () = old.emptied.cancelled(), if !shared.options.serial => {}
+        }
+    }
+    if mem::take(&mut shared.state.lock().following) {
+        shared.restrain(|_| ());
+    }
+    std::future::pending().await
+}
+
+async fn keep_subscribed(shared: &Shared) {
+    let (connection, spec) = (&shared.options.connection, &shared.options.subscription);
+    let mut pacing = backoff::Reconnection::default();
+    while !shared.stop.is_cancelled() {
+        if is_called_off(&mut shared.state.lock()).is_some() {
+            pacing = backoff::Reconnection::default();
+            stay_away(shared).await;
+            continue;
+        }
+        let Some(attempt) = unless_called_off(shared, connection.subscribe(spec)).await else {
+            continue;
+        };
+        let since = Instant::now();
+        let ended = match attempt {
+            Ok(subscription) => serve(shared, subscription).await,
+            Err(cause) => Err(cause),
+        };
+        match ended {
+            Ok(()) => stay_away(shared).await,
+            Err(cause) if cause.reason() == Reason::Finished => {
+                shared.restrain(|restraints| restraints.finished = Some(cause.to_string()));
+                stay_away(shared).await;
+            }
+            Err(cause) => {
+                let (delay, news) = pacing.handle_failure(&cause, since.elapsed());
+                if news && !shared.stop.is_cancelled() {
+                    tracing::warn!(destination = %spec.destination, %cause, "not subscribed; retrying");
+                }
+                lose(shared, cause);
+                unless_called_off(shared, sleep(delay)).await;
+            }
+        }
+    }
+}
+
+fn is_called_off(state: &mut State) -> Option<()> {
+    state.restraints.disconnect().then_some(())
+}
+
+async fn unless_called_off<T>(shared: &Shared, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        () = shared.stop.cancelled() => None,
+        () = shared.wait_for(is_called_off) => None,
+        done = work => Some(done),
+    }
+}
+
+/// Stays disconnected for as long as it should.
+async fn stay_away(shared: &Shared) {
+    shared.change(|state| {
+        let message = "the receiver is disabled or stopped; set it running";
+        state.handle_loss(Reason::Paused.because(message));
+        // It may have been set running again while it closed.
+        state.link.take_if(|_| !state.restraints.disconnect());
+    });
+    shared.announce();
+    let recalled = shared.wait_for(|state| state.link.is_none().then_some(()));
+    shared.stop.run_until_cancelled(recalled).await;
 }
 
 fn lose(shared: &Shared, cause: Error) {
     shared.change(|state| state.handle_loss(cause));
-    wake_takers(shared);
+    shared.announce();
 }
 
-fn wake_takers(shared: &Shared) {
-    shared.progress.notify_waiters();
-    shared.options.taker.notify_one();
-}
-
-/// Runs one subscription to its end, and tells why it ended.
-async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Error {
+/// Runs one subscription until it fails, or the receiver is to disconnect.
+async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Result<()> {
     shared.change(|state| state.link = Some(Ok(subscription.clone())));
-    wake_takers(shared);
+    shared.announce();
     let mut session = Session {
         shared,
         subscription: &*subscription,
@@ -58,17 +123,17 @@ async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Error {
         bury_at: Instant::now(),
         burials: Default::default(),
     };
-    let Err(cause) = tokio::select! {
+    let ended = tokio::select! {
         ended = session.pump() => ended,
         ended = renew_leases(shared, &*subscription) => ended,
     };
     acknowledge_lazy(shared);
     shared.change(|state| state.give_back());
     subscription.close().await;
-    cause
+    ended
 }
 
-async fn renew_leases(shared: &Shared, subscription: &dyn Subscription) -> Result<Infallible> {
+async fn renew_leases(shared: &Shared, subscription: &dyn Subscription) -> Result<()> {
     let Some(lease) = shared.capabilities.lease else {
         return std::future::pending().await;
     };
@@ -99,11 +164,14 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
-    async fn pump(&mut self) -> Result<Infallible> {
+    async fn pump(&mut self) -> Result<()> {
         let shared = self.shared;
         while !shared.stop.is_cancelled() {
             self.bury().await;
             let (fetch, next_chore) = self.do_chores(Instant::now());
+            if fetch.is_none() && self.wind_down().await? {
+                return Ok(());
+            }
             match fetch {
                 Some(fetch) if fetch.urgent || !self.drained => self.fetch(fetch).await?,
                 _ => {
@@ -123,6 +191,23 @@ impl Session<'_> {
             }
         }
         Err(Error::shutting_down())
+    }
+
+    /// Hands over to a successor if it is retired, and tells whether it is to disconnect now.
+    async fn wind_down(&self) -> Result<bool> {
+        let retired = {
+            let mut state = self.shared.state.lock();
+            if state.is_leaving() {
+                state.link = None;
+                return Ok(true);
+            }
+            state.retired
+        };
+        if retired && !self.shared.emptied.is_cancelled() {
+            self.subscription.settle(Vec::new(), Settlement::Return).await?;
+            self.shared.emptied.cancel();
+        }
+        Ok(false)
     }
 
     /// Does what is due, and returns the next fetch and the time of the next chore.

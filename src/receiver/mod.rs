@@ -1,5 +1,5 @@
-//! One subscription, kept alive for its taker: resubscribing, prefetch, the broker's lease and
-//! dead letters.
+//! One subscription, kept alive for its taker: its states, resubscribing, prefetch, the broker's
+//! lease and dead letters.
 //!
 //! A taker registers its [`Demand`], is woken through its `Notify`, calls [`Receiver::take`], and
 //! settles each [`Ticket`] exactly once. When the receiver is dropped, whatever is unsettled goes
@@ -10,8 +10,11 @@ mod dead_letters;
 mod driver;
 mod leases;
 mod prefetch;
+mod registry;
+mod restraint;
 mod shared;
 mod spec;
+mod status;
 pub mod stream;
 mod window;
 
@@ -24,6 +27,8 @@ pub use self::{
     ack_id::{AckId, Lender, stale},
     dead_letters::Doomed,
     leases::{DEFAULT_LEASE, Leases},
+    registry::Receivers,
+    restraint::{Level, Restraint},
     spec::{Tuning, ack_mode, subscription_spec},
     window::{Ask, Held, Ticket},
 };
@@ -36,13 +41,20 @@ use crate::{
         dead_letter::{Cause, Origin},
         time,
     },
-    proto::ReceiverStatus,
+    proto::{AckMode, ReceiverStatus},
     provider::{Settlement, SubscriptionSpec},
 };
 
 const FIRST_ATTEMPT: Duration = Duration::from_secs(3);
 
 pub struct Options {
+    /// Its link's, such as `triggers/orders`, and for one of several a slash and more.
+    pub name: String,
+    /// Its link is stored, so the state that an operator sets is stored too.
+    pub lasting: bool,
+    /// It fetches nothing until the receivers that it replaces have closed. Otherwise it waits only
+    /// for what they had prefetched to be back with the broker.
+    pub serial: bool,
     pub connection: Arc<Connection>,
     pub subscription: SubscriptionSpec,
     pub dead_letter_queue: Destination,
@@ -52,6 +64,29 @@ pub struct Options {
     pub idle_limit: Option<Duration>,
     /// Notified once when there may be messages to take, or the subscription is lost or back.
     pub taker: Arc<Notify>,
+}
+
+impl Options {
+    fn link(&self) -> &str {
+        self.name.match_indices('/').nth(1).map_or(&self.name, |(end, _)| &self.name[..end])
+    }
+}
+
+/// A receiver's place in its link, as the taker tells it.
+#[derive(Clone, Copy, Default)]
+pub struct Share {
+    pub capacity: usize,
+    pub partition: usize,
+    pub ack_mode: AckMode,
+}
+
+/// What a taker must follow of its receiver.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Standing {
+    /// Rises each time the subscription ends, which voids all earlier tickets.
+    pub generation: u32,
+    pub connected: bool,
+    pub level: Option<Level>,
 }
 
 pub struct Receiver(Arc<Shared>);
@@ -72,9 +107,16 @@ pub enum Filled {
 }
 
 impl Receiver {
-    pub fn start(context: &Context, options: Options, tuning: Tuning) -> Self {
+    pub fn start(
+        context: &Context,
+        options: Options,
+        tuning: Tuning,
+        restraint: Option<Restraint>,
+    ) -> Self {
         let shared = Arc::new(Shared::new(context, options, tuning));
-        context.tasks.spawn(driver::run(shared.clone()));
+        shared.restrain(|restraints| restraints.taker = restraint);
+        let replaced = context.receivers.add(&shared);
+        context.tasks.spawn(driver::run(shared.clone(), replaced));
         Self(shared)
     }
 
@@ -100,6 +142,10 @@ impl Receiver {
         });
     }
 
+    pub fn set_share(&self, share: Share) {
+        self.0.state.lock().share = share;
+    }
+
     /// Says how many messages the taker asks for at once, which an unset prefetch count follows.
     pub fn set_appetite(&self, count: usize) {
         self.0.state.lock().window.appetite = count;
@@ -117,8 +163,13 @@ impl Receiver {
         let mut probe = None;
         self.0
             .wait_for(|state| {
-                if let Err(cause) = state.link.as_ref()? {
-                    return Some(Err(cause.clone()));
+                match state.link.as_ref()? {
+                    Err(_) if state.restraints.finished.is_some() => {
+                        return Some(Ok(Filled::Drained));
+                    }
+                    Err(cause) => return Some(Err(cause.clone())),
+                    Ok(_) if state.window.is_paused() => return Some(Ok(Filled::Drained)),
+                    Ok(_) => {}
                 }
                 let window = &mut state.window;
                 let full = window.room(state.charge.allowance()) == 0;
@@ -170,9 +221,22 @@ impl Receiver {
         });
     }
 
-    /// Stops or restarts fetching. What has been fetched can still be taken.
-    pub fn set_paused(&self, paused: bool) {
-        self.0.change(|state| state.window.set_paused(paused));
+    /// Holds it back for the taker's own reasons, or with `None` lets it run as far as an operator
+    /// allows.
+    pub fn restrain(&self, restraint: Option<Restraint>) {
+        self.0.restrain(|restraints| restraints.taker = restraint);
+    }
+
+    /// Disables it for good. A new receiver of its link and destination waits for it.
+    pub fn retire(&self) {
+        self.0.registry.retire(&self.0);
+        self.restrain(Some(Restraint::new(Level::Disabled, "it is closing")));
+        self.0.change(|state| state.retired = true);
+    }
+
+    /// Forgets the state that an operator set, so that no later receiver of its name has it.
+    pub fn forget_order(&self) {
+        self.0.registry.forget(&self.0.options.name);
     }
 
     /// Returns the prefetched messages to the broker.
@@ -180,11 +244,10 @@ impl Receiver {
         self.0.change(|state| state.give_back());
     }
 
-    /// The generation, and whether it is subscribed. The generation rises each time the
-    /// subscription is lost, which voids all earlier tickets.
-    pub fn link(&self) -> (u32, bool) {
+    pub fn standing(&self) -> Standing {
         let state = self.0.state.lock();
-        (state.generation, matches!(state.link, Some(Ok(_))))
+        let connected = matches!(state.link, Some(Ok(_)));
+        Standing { generation: state.generation, connected, level: state.restraints.level() }
     }
 
     /// Records that the messages are reaching a client or service.
@@ -231,19 +294,7 @@ impl Receiver {
     }
 
     pub fn status(&self) -> ReceiverStatus {
-        let state = self.0.state.lock();
-        let (count, threshold) = state.window.count_and_threshold();
-        let failure = state.link.as_ref().and_then(|link| link.as_ref().err());
-        ReceiverStatus {
-            destination: self.0.options.subscription.destination.to_string(),
-            connected: matches!(state.link, Some(Ok(_))),
-            cause: failure.map(ToString::to_string).unwrap_or_default(),
-            waiting: state.window.waiting() as u32,
-            in_flight: state.window.in_flight() as u32,
-            prefetch_count: count as u32,
-            prefetch_threshold: threshold as u32,
-            ..state.counters.clone()
-        }
+        self.0.status()
     }
 
     /// Ends the subscription, and returns once the broker has its unsettled messages back.

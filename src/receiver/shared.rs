@@ -7,7 +7,10 @@ use rustc_hash::FxHashMap;
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Doomed, Held, Options, Ticket, Tuning, stale, window::Window};
+use super::{
+    Doomed, Held, Level, Options, Receivers, Share, Ticket, Tuning, restraint::Restraints, stale,
+    window::Window,
+};
 use crate::{
     body::BodyHold,
     budget::Charge,
@@ -27,15 +30,23 @@ pub(super) struct Shared {
     pub progress: Notify,
     pub stop: CancellationToken,
     pub stopped: CancellationToken,
+    /// It is retired, and the broker has back all that was prefetched.
+    pub emptied: CancellationToken,
+    pub registry: Receivers,
     tasks: TaskTracker,
 }
 
 pub(super) struct State {
     pub window: Window,
     pub charge: Charge,
-    /// `None` until the first attempt to subscribe ends.
+    /// `None` during a first attempt to subscribe, and while it disconnects on purpose.
     pub link: Option<Result<Arc<dyn Subscription>>>,
     pub generation: u32,
+    pub restraints: Restraints,
+    /// It waits for the receivers that it replaces.
+    pub following: bool,
+    pub retired: bool,
+    pub share: Share,
     pub max_deliveries: u32,
     /// The unsettled messages that have a broker's lease to renew, or a stored body to keep.
     pub tracked: FxHashMap<Tag, Option<BodyHold>>,
@@ -58,6 +69,8 @@ pub(super) struct Plan {
     starved: bool,
     burying: bool,
     acknowledging: bool,
+    leaving: bool,
+    retired: bool,
 }
 
 impl Shared {
@@ -68,6 +81,10 @@ impl Shared {
             charge: context.budget.charge(),
             link: None,
             generation: 0,
+            restraints: Restraints::default(),
+            following: false,
+            retired: false,
+            share: Share::default(),
             max_deliveries: tuning.max_deliveries,
             tracked: FxHashMap::default(),
             condemned: Vec::new(),
@@ -85,6 +102,8 @@ impl Shared {
             progress: Notify::new(),
             stop: CancellationToken::new(),
             stopped: CancellationToken::new(),
+            emptied: CancellationToken::new(),
+            registry: context.receivers.clone(),
             tasks: context.tasks.clone(),
         }
     }
@@ -99,6 +118,40 @@ impl Shared {
             self.driver.notify_one();
         }
         result
+    }
+
+    /// Changes what holds the receiver back, and acts on it.
+    pub fn restrain(&self, change: impl FnOnce(&mut Restraints)) {
+        self.change(|state| {
+            let was_disconnected = state.restraints.disconnect();
+            change(&mut state.restraints);
+            let level = state.restraints.level();
+            state.window.set_paused(level.is_some() || state.following);
+            if level.is_some_and(Level::gives_back) {
+                state.give_back();
+            }
+            if was_disconnected && !state.restraints.disconnect() {
+                state.link.take_if(|link| link.is_err());
+            }
+        });
+        self.driver.notify_one();
+        self.announce();
+    }
+
+    /// Tells takers and watchers that the state has changed.
+    pub fn announce(&self) {
+        self.progress.notify_waiters();
+        self.options.taker.notify_one();
+        self.registry.announce();
+    }
+
+    /// Waits until it has tried to connect, or has disconnected if it should. Cancel-safe.
+    pub async fn settled_down(&self) {
+        let reached = |state: &mut State| match state.link.as_ref()? {
+            Ok(_) if state.restraints.disconnect() => None,
+            _ => Some(()),
+        };
+        self.wait_for(reached).await;
     }
 
     /// Waits until `check` has an answer. Cancel-safe.
@@ -175,7 +228,16 @@ impl State {
             starved: self.window.is_starved(allowance),
             burying: !self.condemned.is_empty(),
             acknowledging: !self.lazy.is_empty(),
+            leaving: self.is_leaving(),
+            retired: self.retired,
         }
+    }
+
+    /// Whether it is to disconnect now. Messages that found no dead-letter queue do not keep it.
+    pub fn is_leaving(&self) -> bool {
+        self.window.is_paused()
+            && self.restraints.disconnect()
+            && self.window.waiting() + self.window.in_flight() == self.condemned.len()
     }
 
     /// The subscription, with the tags of those tickets that are its own. Stale if none is.

@@ -275,6 +275,10 @@ impl Window {
         self.waiting.push_front(held);
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+
     pub fn set_paused(&mut self, paused: bool) {
         if paused && !self.paused {
             self.epoch += 1;

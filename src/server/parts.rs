@@ -21,6 +21,7 @@ use crate::{
     error::Result,
     producer::Producer,
     provider::Provider,
+    receiver::Receivers,
     state::Local,
     trigger::{
         Triggers,
@@ -51,6 +52,7 @@ impl Parts {
             agents::open(config, dir, state.clone(), &budget, &mut opened).await?;
         let context = Context {
             connections: Connections::new(opened.connections),
+            receivers: Receivers::load(state.clone()).await?,
             state,
             producer: Producer::new(budget.clone()),
             budget,

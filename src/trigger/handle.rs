@@ -10,7 +10,7 @@ use super::{engine::Feed, plan::Plan, record::Record, service::Services};
 use crate::{
     error::{Error, Result, clip},
     message::{dead_letter, time},
-    proto::{self, TriggerCounters, TriggerStatus},
+    proto::{self, ReceiverState, TriggerCounters, TriggerStatus},
     receiver::{Lender, stream::Loan},
 };
 
@@ -109,7 +109,11 @@ impl Handle {
         counters.dead_lettered += statuses.iter().map(|status| status.dead_lettered).sum::<u64>();
         let disconnected = || {
             let status = statuses.iter().find(|status| !status.cause.is_empty())?;
-            Some(format!("cannot receive from {}: {}", status.destination, status.cause))
+            let (destination, cause) = (&status.destination, &status.cause);
+            Some(match status.state() {
+                ReceiverState::Retrying => format!("cannot receive from {destination}: {cause}"),
+                _ => format!("not receiving from {destination}: {cause}"),
+            })
         };
         let unserved = || {
             let resolver = view.plan.detection.iter().flat_map(|detection| &detection.resolver);

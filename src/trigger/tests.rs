@@ -157,9 +157,11 @@ impl Rig {
         broker.send(&Destination::queue("in"), messages.collect()).await.unwrap();
         let connection = Connection::new(DEFAULT_CONNECTION, broker.clone());
         let budget = Budget::new(DEFAULT_BUDGET);
+        let state = Arc::new(Local::open(&dir.path().join("state")).unwrap());
         let context = Context {
             connections: Connections::new([connection]),
-            state: Arc::new(Local::open(&dir.path().join("state")).unwrap()),
+            receivers: crate::receiver::Receivers::load(state.clone()).await.unwrap(),
+            state,
             producer: Producer::new(budget.clone()),
             budget,
             durables: Default::default(),

@@ -1,18 +1,15 @@
 //! Following triggers as they change.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use async_stream::stream;
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt};
 
 use super::Triggers;
 use crate::{
+    changes::{Change, changes},
     error::Result,
     proto::{Trigger, WatchTriggersRequest, WatchTriggersResponse},
 };
-
-/// A trigger that fails fast changes its last error all the time.
-const LEAST_PAUSE: Duration = Duration::from_millis(50);
 
 impl Triggers {
     pub fn watch(
@@ -23,36 +20,23 @@ impl Triggers {
             self.handle(&request.name).map_err(|error| error.at("name"))?;
         }
         let triggers = self.clone();
-        let mut changes = self.services.changes.subscribe();
-        Ok(stream! {
-            let mut seen = BTreeMap::new();
-            loop {
-                let looked = tokio::time::Instant::now();
-                let mut before = std::mem::take(&mut seen);
-                let watched = match request.name.as_str() {
-                    "" => triggers.all(),
-                    name => triggers.handle(name).into_iter().collect(),
-                };
-                for trigger in watched.iter().map(|handle| handle.describe()) {
-                    if request.package.is_empty() || request.package == trigger.package {
-                        let facts = facts(&trigger);
-                        let changed = before.remove(&trigger.name).as_ref() != Some(&facts);
-                        seen.insert(trigger.name.clone(), facts);
-                        if changed {
-                            yield WatchTriggersResponse { trigger: Some(trigger), deleted: false };
-                        }
-                    }
-                }
-                for name in before.into_keys() {
-                    let trigger = Some(Trigger { name, ..Default::default() });
-                    yield WatchTriggersResponse { trigger, deleted: true };
-                }
-                if changes.changed().await.is_err() {
-                    break;
-                }
-                tokio::time::sleep(LEAST_PAUSE.saturating_sub(looked.elapsed())).await;
-            }
-        })
+        let look = move || {
+            let watched = match request.name.as_str() {
+                "" => triggers.all(),
+                name => triggers.handle(name).into_iter().collect(),
+            };
+            let described = watched.iter().map(|handle| handle.describe());
+            described
+                .filter(|trigger| request.package.is_empty() || request.package == trigger.package)
+                .map(|trigger| (trigger.name.clone(), trigger))
+                .collect()
+        };
+        let changes = changes(self.services.changes.subscribe(), None, look, facts);
+        Ok(changes.map(|Change { item, gone }| {
+            let trigger =
+                if gone { Trigger { name: item.name, ..Default::default() } } else { item };
+            WatchTriggersResponse { trigger: Some(trigger), deleted: gone }
+        }))
     }
 }
 

@@ -16,6 +16,7 @@ mod forward_rig;
 mod forward_settings;
 mod full_disk;
 mod harness;
+mod receivers;
 mod receiving;
 mod sending;
 mod serving;

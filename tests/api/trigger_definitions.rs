@@ -81,7 +81,7 @@ async fn a_trigger_created_disabled_keeps_its_topics_messages() {
     let rig = Rig::empty().await;
     let request = CreateTriggerRequest { disabled: true, ..creation(on_topic()) };
     let status = rig.triggers().create_trigger(request).await.unwrap().into_inner().status.unwrap();
-    assert_eq!((status.state(), status.receivers.len()), (TriggerState::Disabled, 0));
+    assert_eq!((status.state(), status.receivers[0].connected), (TriggerState::Disabled, false));
     rig.send("topic://news", [message("kept")]).await;
     let mut worker = rig.attach().await;
     worker.assert_idle().await;

@@ -5,6 +5,7 @@ use triggerd::proto::{OutcomeKind::*, TriggerState::*, *};
 
 use crate::{
     harness::*,
+    receivers::RECEIVER,
     trigger_rig::{NAME, Rig, SERVICE, concurrent, fail, plain, retries, text, work},
 };
 
@@ -22,7 +23,7 @@ async fn each_state_outlasts_a_restart() {
     rig.disable().await;
     rig.crash().await;
     let status = rig.status().await;
-    assert_eq!((status.state(), status.receivers.len()), (Disabled, 0));
+    assert_eq!((status.state(), status.receivers[0].connected), (Disabled, false));
     let resumed = rig.triggers().resume_trigger(ResumeTriggerRequest { name: NAME.into() }).await;
     assert_eq!(refusal(resumed).0, Code::FailedPrecondition);
     let suspend = SuspendTriggerRequest { name: NAME.into(), until_restart: false };
@@ -150,6 +151,14 @@ async fn serial_order_holds_through_updates_suspensions_and_restarts_under_load(
             100 => {
                 rig.disable().await;
                 rig.enable().await;
+            }
+            120 => {
+                rig.set_receiver(RECEIVER, ReceiverState::Standby).await.unwrap();
+                rig.set_receiver(RECEIVER, ReceiverState::Running).await.unwrap();
+            }
+            180 => {
+                rig.delete(false).await;
+                rig.create_trigger(version(number)).await.unwrap();
             }
             150 => {
                 rig.suspend().await;

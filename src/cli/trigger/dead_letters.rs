@@ -2,10 +2,10 @@
 
 use prost_reflect::Kind;
 
-use super::{PAGE_SIZE, all_pages};
 use crate::{
     cli::{
-        client::{Client, RetryArgs},
+        client::RetryArgs,
+        client::{Client, PAGE_SIZE, all_pages},
         document::descriptor,
         draft::choice,
         failure::{Failure, Result, cut_short},

@@ -10,9 +10,9 @@ use prost_types::FieldMask;
 
 use self::settings::{Change, Settings};
 use super::{
-    client::{Client, Retry},
-    failure::{Failure, Result, cut_short},
-    format::Format,
+    client::{Client, PAGE_SIZE, all_pages},
+    failure::Result,
+    format::{Format, Output},
     terminal::note,
 };
 use crate::{
@@ -25,14 +25,10 @@ use crate::{
     transport::Address,
 };
 
-const PAGE_SIZE: u32 = 1000;
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// How to print the result
-    #[arg(short, long, global = true, default_value = "text", value_name = "FORMAT")]
-    #[arg(display_order = 999)]
-    output: Format,
+    #[command(flatten)]
+    output: Output,
     #[command(subcommand)]
     command: Command,
 }
@@ -125,7 +121,8 @@ struct ThrottleArgs {
     percent: Option<u32>,
 }
 
-pub async fn run(address: &Address, Args { output: format, command }: Args) -> Result<()> {
+pub async fn run(address: &Address, Args { output, command }: Args) -> Result<()> {
+    let format = output.format;
     let client = Client::connect(address).await?;
     let mut triggers = client.triggers();
     let changed = match command {
@@ -165,7 +162,9 @@ pub async fn run(address: &Address, Args { output: format, command }: Args) -> R
         }
         Command::Watch { name, package } => {
             let (name, package) = (name.unwrap_or_default(), package.unwrap_or_default());
-            return watch(&client, format, WatchTriggersRequest { name, package }).await;
+            let request = WatchTriggersRequest { name, package };
+            let open = async || triggers.watch_triggers(request.clone()).await;
+            return client.follow(open, |change| format.change(&change)).await;
         }
         Command::Throttle(args) => return format.rows(&[throttle(&client, args).await?]),
         Command::Joins { trigger } => {
@@ -212,18 +211,6 @@ async fn list(client: &Client, package: Option<String>) -> Result<Vec<Trigger>> 
 }
 
 /// `fetch` turns a page's token into its items and the next page's token.
-async fn all_pages<T>(
-    mut fetch: impl AsyncFnMut(String) -> Result<(Vec<T>, String)>,
-) -> Result<Vec<T>> {
-    let (mut items, mut token) = fetch(String::new()).await?;
-    while !token.is_empty() {
-        let (more, next) = fetch(token).await?;
-        items.extend(more);
-        token = next;
-    }
-    Ok(items)
-}
-
 async fn to_create(client: &Client, settings: &Settings, template: &str) -> Result<Trigger> {
     let mut change = settings.read()?;
     let mut base = Trigger::default();
@@ -274,20 +261,4 @@ async fn throttle(client: &Client, args: ThrottleArgs) -> Result<Throttle> {
         Some(Throttle { max_total_concurrency: args.max_total, concurrency_percent: args.percent });
     let request = UpdateThrottleRequest { throttle, update_mask: Some(FieldMask { paths }) };
     Ok(client.triggers().update_throttle(request).await?.into_inner())
-}
-
-async fn watch(client: &Client, format: Format, request: WatchTriggersRequest) -> Result<()> {
-    let mut retry = client.retry(Retry::FOR_EVER);
-    loop {
-        let call = async {
-            let mut changes = client.triggers().watch_triggers(request.clone()).await?.into_inner();
-            retry.progressed();
-            while let Some(change) = changes.message().await? {
-                format.change(&change)?;
-            }
-            Ok::<_, Failure>(())
-        };
-        let failure = call.await.err().unwrap_or_else(cut_short);
-        retry.after(failure).await?;
-    }
 }

@@ -2,24 +2,17 @@
 
 use crate::{
     cli::{
-        document,
         failure::Result,
         format::{Format, Row, brief, time},
-        terminal::{escape, print},
     },
     proto::{DeadLetter, OpenJoin, RoutingRule, Throttle, Trigger, WatchTriggersResponse},
 };
 
 impl Format {
     pub fn change(self, change: &WatchTriggersResponse) -> Result<()> {
-        if self == Self::Json {
-            return print(document::json_line("WatchTriggersResponse", change)?);
-        }
         let trigger = change.trigger.clone().unwrap_or_default();
         let state = if change.deleted { "deleted".to_owned() } else { state(&trigger) };
-        let now = time(Some(std::time::SystemTime::now().into()));
-        let line = format!("{now}  {}  {state}  {}", trigger.name, remark(&trigger));
-        print(escape(line.trim_end()) + "\n")
+        self.event("WatchTriggersResponse", change, &[&trigger.name, &state, &remark(&trigger)])
     }
 }
 

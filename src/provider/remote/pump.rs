@@ -198,11 +198,14 @@ impl Pump {
     async fn settle(&mut self, tags: Vec<Tag>, how: Settlement, to: Vec<Answer>) -> Result<()> {
         // Nothing newer may be delivered ahead of what is given back.
         let mut unseen = Vec::new();
-        if how != Settlement::Acknowledge && !tags.is_empty() {
+        if how != Settlement::Acknowledge {
             unseen = self.stop_arrivals().await?;
         }
-        self.tell_broker(tags, how, to).await?;
-        self.tell_broker(unseen, Settlement::Return, Vec::new()).await
+        if unseen.is_empty() {
+            return self.tell_broker(tags, how, to).await;
+        }
+        self.tell_broker(tags, how, Vec::new()).await?;
+        self.tell_broker(unseen, Settlement::Return, to).await
     }
 
     async fn rest(&mut self) -> Result<()> {

@@ -1,18 +1,24 @@
 //! A trigger's receivers, and taking messages from them.
 
-use std::sync::Arc;
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use super::{Engine, job::Job};
 use crate::{
     connection::Connection,
     message::dead_letter::{self, Origin},
     provider::{SubscriptionSpec, selects},
-    receiver::{Ask, Demand, Options, Receiver, Ticket},
+    receiver::{Ask, Demand, Level, Options, Receiver, Restraint, Share, Standing, Ticket},
     trigger::backlog::replay_backlog,
 };
 
 /// How many jobs a concurrent trigger holds beyond its capacity, waiting for their group, a retry
-/// or a service, so that the others can go on.
+/// or a service, so that the others can go on. Its sources share them equally.
 const MAX_WAITING: usize = 1024;
 
 /// One receiver. It lives on while a job from it is unsettled.
@@ -20,6 +26,8 @@ pub struct Feed {
     pub receiver: Receiver,
     /// `None` for the replay queue, whose messages say where they came from.
     pub origin: Option<Arc<Origin>>,
+    /// How many of the trigger's jobs came from it.
+    pub(super) jobs: AtomicUsize,
 }
 
 /// A feed that the trigger takes from.
@@ -29,8 +37,7 @@ pub struct Inlet {
     /// It had nothing at its last turn. It keeps fetching even if the other sources take all the
     /// room, or they would starve it.
     missed_turn: bool,
-    generation: u32,
-    connected: bool,
+    standing: Standing,
 }
 
 /// Tickets gathered by feed, so that each broker hears of them at once.
@@ -71,7 +78,7 @@ impl Engine {
     pub(super) fn connect(&mut self) {
         let plan = self.plan.clone();
         let mut wanted = Vec::new();
-        if !self.record.disabled && !self.draining {
+        if !self.draining {
             wanted.extend(
                 plan.sources.iter().map(|s| (s.subscription.clone(), Some(s.origin.clone()))),
             );
@@ -79,34 +86,65 @@ impl Engine {
                 wanted.push((replay_backlog(&plan.name), None));
             }
         }
-        let mut old = std::mem::take(&mut self.inlets);
-        for (subscription, origin) in wanted {
+        let mut old = mem::take(&mut self.inlets);
+        old.append(&mut self.resting);
+        let mut keep = |subscription: &SubscriptionSpec| {
             let same = old.iter().position(|Inlet { feed, .. }| {
                 Arc::ptr_eq(feed.connection(), &plan.connection)
-                    && feed.receiver.options().subscription == subscription
+                    && feed.receiver.options().subscription == *subscription
             });
-            let inlet =
-                same.map_or_else(|| self.open(subscription, origin), |index| old.remove(index));
-            inlet.feed.receiver.tune(plan.tuning);
-            inlet.feed.receiver.set_paused(self.record.suspended || self.record.halt.is_some());
+            same.map(|index| old.remove(index))
+        };
+        let kept: Vec<_> = wanted.iter().map(|(subscription, _)| keep(subscription)).collect();
+        old.iter().for_each(|inlet| inlet.feed.receiver.retire());
+        let (mut feeds, count) = (Vec::new(), wanted.len());
+        for (kept, (subscription, origin)) in kept.into_iter().zip(wanted) {
+            let inlet = kept.unwrap_or_else(|| self.open(subscription, origin));
+            let receiver = &inlet.feed.receiver;
+            receiver.tune(plan.tuning);
+            receiver.set_share(self.share(plan.concurrency * plan.batch_size, count));
+            receiver.restrain(self.restraint());
             if self.record.halt.is_some() {
-                inlet.feed.receiver.give_back();
+                receiver.give_back();
             }
+            feeds.push(inlet.feed.clone());
             self.inlets.push(inlet);
         }
-        // The jobs go back first, since they are older than what was prefetched.
-        self.review_jobs();
+        self.sort_inlets();
         let mut view = self.clerk.handle.view.lock();
-        for Inlet { feed, .. } in old {
-            feed.receiver.set_paused(true);
-            feed.receiver.give_back();
-            view.other_dead_letters += feed.receiver.status().dead_lettered;
+        for Inlet { feed: gone, .. } in old {
+            let name = &gone.receiver.options().name;
+            let replaced = feeds.iter().any(|feed| feed.receiver.options().name == *name);
+            if !replaced && (self.deleted || !self.draining) {
+                gone.receiver.forget_order();
+            }
+            view.other_dead_letters += gone.receiver.status().dead_lettered;
         }
-        view.feeds = self.inlets.iter().map(|inlet| inlet.feed.clone()).collect();
+        view.feeds = feeds;
+    }
+
+    /// What the trigger's own state asks of its receivers.
+    fn restraint(&self) -> Option<Restraint> {
+        let level = if self.record.disabled { Level::Disabled } else { Level::Paused };
+        self.record.cause().map(|cause| Restraint::new(level, format!("its trigger: {cause}")))
+    }
+
+    /// How many jobs the trigger holds at most, and how many of them one of its `sources` may give.
+    fn share(&self, capacity: usize, sources: usize) -> Share {
+        let ack_mode = self.plan.ack_mode;
+        if self.plan.is_serial() {
+            return Share { capacity, partition: capacity, ack_mode };
+        }
+        let partition = capacity + MAX_WAITING / sources.max(1);
+        Share { capacity: partition * sources, partition, ack_mode }
     }
 
     fn open(&self, subscription: SubscriptionSpec, origin: Option<Arc<Origin>>) -> Inlet {
+        let source = origin.as_ref().map_or(subscription.destination.as_str(), |o| &o.source);
         let options = Options {
+            name: format!("triggers/{}/{}", self.plan.name, source.replace(' ', "#")),
+            lasting: true,
+            serial: self.plan.is_serial(),
             connection: self.plan.connection.clone(),
             subscription,
             dead_letter_queue: dead_letter::queue_of_trigger(&self.plan.name),
@@ -114,34 +152,43 @@ impl Engine {
             idle_limit: None,
             taker: self.clerk.handle.wake.clone(),
         };
-        let receiver = Receiver::start(&self.clerk.context, options, self.plan.tuning);
+        let context = &self.clerk.context;
+        let receiver = Receiver::start(context, options, self.plan.tuning, self.restraint());
         let demand = receiver.demand(0);
-        let feed = Arc::new(Feed { receiver, origin });
-        Inlet { feed, demand, missed_turn: false, generation: 0, connected: false }
+        let feed = Arc::new(Feed { receiver, origin, jobs: AtomicUsize::new(0) });
+        Inlet { feed, demand, missed_turn: false, standing: Standing::default() }
+    }
+
+    /// Sets aside the inlets that are to hold nothing, and lets go of the jobs that no longer have one.
+    fn sort_inlets(&mut self) {
+        self.inlets.append(&mut self.resting);
+        let rests = |inlet: &mut Inlet| {
+            inlet.standing = inlet.feed.receiver.standing();
+            inlet.standing.level.is_some_and(Level::gives_back)
+        };
+        self.resting.extend(self.inlets.extract_if(.., rests));
+        for inlet in &mut self.resting {
+            inlet.missed_turn = false;
+            inlet.demand.set(0);
+        }
+        self.review_jobs();
     }
 
     /// Leaves what has been prefetched to others, and fetches no more until there is room.
     pub(super) fn give_back_prefetched(&mut self) {
         for inlet in &mut self.inlets {
-            if std::mem::take(&mut inlet.missed_turn) {
+            if mem::take(&mut inlet.missed_turn) {
                 inlet.demand.set(0);
             }
             inlet.feed.receiver.give_back();
         }
     }
 
-    /// Drops the waiting jobs of a subscription that was lost, since they will come again.
+    /// Follows the receivers. The waiting jobs of a subscription that was lost will come again.
     pub(super) fn notice_losses(&mut self) {
-        let (mut lost, mut changed) = (false, false);
-        for inlet in &mut self.inlets {
-            let (generation, connected) = inlet.feed.receiver.link();
-            lost |= std::mem::replace(&mut inlet.generation, generation) != generation;
-            changed |= std::mem::replace(&mut inlet.connected, connected) != connected;
-        }
-        if lost {
-            self.review_jobs();
-        }
-        if lost || changed {
+        let changed = |inlet: &Inlet| inlet.standing != inlet.feed.receiver.standing();
+        if self.inlets.iter().chain(&self.resting).any(changed) {
+            self.sort_inlets();
             self.clerk.handle.services.changes.send_replace(());
         }
     }
@@ -150,12 +197,12 @@ impl Engine {
     pub(super) fn still_feeds(&self, job: &Job) -> bool {
         let Some(ticket) = job.ticket else { return !self.inlets.is_empty() };
         if let Some(inlet) = self.inlets.iter().find(|inlet| Arc::ptr_eq(&inlet.feed, &job.feed)) {
-            return ticket.generation() >= inlet.generation;
+            return ticket.generation() >= inlet.standing.generation;
         }
         // The feed's successor may have fetched later messages, which would overtake this one if
         // it went back.
         job.attempts > 0
-            && job.feed.receiver.link().0 == ticket.generation()
+            && job.feed.receiver.standing().generation == ticket.generation()
             && self.inlets.iter().any(|inlet| inlet.feed.would_bring(job))
     }
 
@@ -164,15 +211,18 @@ impl Engine {
         let capacity = (self.concurrency() * self.plan.batch_size).max(self.plan.send_batch);
         let mut room = self.room(capacity);
         let (count, before) = (self.inlets.len(), self.held);
+        let partition = self.share(capacity, count + self.resting.len()).partition;
+        let left = |feed: &Feed| partition.saturating_sub(feed.jobs.load(Relaxed));
         let mut next_first = self.first_inlet;
         for turn in 0..count {
             let index = (self.first_inlet + turn) % count;
             let feed = self.inlets[index].feed.clone();
             feed.receiver.set_appetite(capacity);
-            if room == 0 {
+            let count = room.div_ceil(count - turn).min(left(&feed));
+            if count == 0 {
                 continue;
             }
-            let ask = Ask { count: room.div_ceil(count - turn), bytes: usize::MAX, keep: true };
+            let ask = Ask { count, bytes: usize::MAX, keep: true };
             let (taken, _) = feed.receiver.take(ask);
             room -= taken.len();
             self.inlets[index].missed_turn = taken.is_empty();
@@ -186,7 +236,7 @@ impl Engine {
         }
         self.first_inlet = next_first;
         for inlet in &mut self.inlets {
-            inlet.demand.set(room.max(inlet.missed_turn.into()));
+            inlet.demand.set(room.min(left(&inlet.feed)).max(inlet.missed_turn.into()));
         }
         self.held > before
     }
@@ -207,6 +257,6 @@ impl Engine {
             lines.filter(|line| !(others_served && self.unserved.contains(&line.route.service)));
         let busy =
             self.admitting + self.running_jobs + served.map(|line| line.ready()).sum::<usize>();
-        capacity.saturating_sub(busy).min((capacity + MAX_WAITING).saturating_sub(self.held))
+        capacity.saturating_sub(busy)
     }
 }

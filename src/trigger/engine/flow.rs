@@ -1,6 +1,9 @@
 //! Moving jobs from step to step.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::{
     Done, Engine,
@@ -22,6 +25,7 @@ const MEMORY_CHECK: Duration = Duration::from_millis(50);
 impl Engine {
     pub(super) fn arrive(&mut self, job: Box<Job>) {
         self.held += 1;
+        job.feed.jobs.fetch_add(1, Relaxed);
         self.counters.received += 1;
         self.schedule.join(job.seat);
         job.turn_keys().for_each(|key| self.turns.join(key, job.seat.number));
@@ -190,6 +194,7 @@ impl Engine {
 
     fn depart(&mut self, job: Box<Job>) {
         self.held -= 1;
+        job.feed.jobs.fetch_sub(1, Relaxed);
         self.unticketed_bytes -= job.unticketed_bytes;
         self.schedule.leave(job.seat);
         job.turn_keys().for_each(|key| self.leave_turn(key, job.seat.number));

@@ -87,6 +87,8 @@ struct Engine {
     now: Instant,
 
     inlets: Vec<Inlet>,
+    /// Those on standby or disabled, whose messages go back to the broker.
+    resting: Vec<Inlet>,
     first_inlet: usize,
     /// The trigger has become or stopped being serial, and takes nothing until its jobs are done.
     changing_lanes: bool,
@@ -182,6 +184,7 @@ impl Engine {
             deleted: false,
             now: Instant::now(),
             inlets: Vec::new(),
+            resting: Vec::new(),
             first_inlet: 0,
             changing_lanes: false,
             moving: VecDeque::new(),
@@ -369,8 +372,8 @@ impl Engine {
             Command::Delete(reply) => {
                 let deleted = self.store(None).await;
                 if deleted.is_ok() {
-                    self.drain();
                     self.deleted = true;
+                    self.drain();
                 }
                 drop(reply.send(deleted));
             }

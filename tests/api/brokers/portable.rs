@@ -13,6 +13,8 @@ use crate::{
 const TESTS: &[&str] = &[
     "consumers::prefetch_follows_count_and_threshold_changes_live_and_is_given_back",
     "consumers::every_subscription_gets_a_topics_messages_and_a_durable_one_keeps_them",
+    "receivers::standby_gives_back_what_it_holds_and_keeps_the_order",
+    "receivers::a_disabled_receiver_disconnects_once_its_work_is_settled",
     "receiving::every_waiting_receive_is_woken_for_a_message_of_its_own",
     "receiving::released_messages_keep_their_order",
     "receiving::a_message_past_the_delivery_limit_is_a_dead_letter",
@@ -43,8 +45,6 @@ const TESTS: &[&str] = &[
 const EXCEPTIONS: &[(&str, &str)] = &[
     // It expires what has not been fetched by itself.
     ("artemis", "trigger_routing::a_message_that_expires"),
-    // A known fault: after a disable and enable, later messages sometimes overtake returned ones.
-    ("rabbitmq", "trigger_states::serial_order"),
     // A topic has no depth.
     ("rabbitmq", "consumers::every_subscription"),
     // Another process sees a prefetch in the delivery count, or sees no count.
