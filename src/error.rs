@@ -26,7 +26,11 @@ pub enum Reason {
     StaleAckId,
     BacklogWouldBeLost,
     EtagMismatch,
+    /// The caller has shown no credential of a user.
+    Unauthenticated,
     PermissionDenied,
+    /// An open call's credential was withdrawn, or its user's rights changed.
+    AccessChanged,
     WrongOffset,
     ChecksumMismatch,
     /// An upload's call ended before Finish.
@@ -236,4 +240,9 @@ pub fn quote(text: &str) -> String {
     let start = clip(text, 200);
     let ellipsis = if start.len() < text.len() { "…" } else { "" };
     format!("{start:?}{ellipsis}")
+}
+
+/// What the status and the log show of a service's error. The rest may quote the message.
+pub fn headline(error: &str) -> &str {
+    error.lines().next().unwrap_or_default()
 }

@@ -3,6 +3,7 @@
 //! The binary is a thin shell over this library. To add a broker, implement
 //! [`provider::Provider`].
 
+pub mod access;
 pub mod api;
 pub mod backoff;
 pub mod body;
@@ -15,6 +16,7 @@ pub mod context;
 mod definition;
 pub mod durables;
 pub mod error;
+pub mod file_watch;
 pub mod filter;
 pub mod forward;
 pub mod message;
@@ -31,5 +33,6 @@ pub mod state;
 pub mod telemetry;
 #[cfg(test)]
 mod testing;
+pub mod tls;
 pub mod transport;
 pub mod trigger;

@@ -1,9 +1,12 @@
+use std::time::Duration;
+
 use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 use tonic::{Request, Response, Streaming};
 
-use super::{Api, Reply, Responses, first_and_rest, mask, page, required, respond};
+use super::{Api, Call, Reply, Responses, first_and_rest, mask, open, page, required, respond};
 use crate::{
-    consumer::{Act, check_batch},
+    access::{Caller, Right},
+    consumer::{Act, check_batch, check_maker},
     error::{Error, Result},
     message::{dead_letter::Cause, time},
     proto::{consumer_service_server::ConsumerService, receive_stream_request::Source, *},
@@ -14,33 +17,42 @@ use crate::{
 };
 
 impl Api {
-    async fn act(&self, ack_ids: &[String], act: Act) -> Result<()> {
+    async fn act(&self, caller: &Caller, ack_ids: &[String], act: Act) -> Result<()> {
         check_batch(ack_ids)?;
-        batch(self.consumers.act(ack_ids, &act).await)
+        batch(self.consumers.act(caller, ack_ids, &act).await)
     }
 
     async fn borrow(
         &self,
+        caller: &Caller,
         request: &ReceiveStreamRequest,
         reading: &Reading,
     ) -> Result<Option<Loan>> {
         let timeout = time::duration("timeout", request.timeout)?;
         match &request.source {
             Some(Source::Consumer(name)) => {
-                let consumer = self.consumers.get(name).map_err(|error| error.at("consumer"))?;
-                consumer.stream_next(reading, timeout).await
+                let consumer = self.consumers.for_taker(caller, name)?;
+                self.unless_stopped(caller, consumer.stream_next(reading, timeout)).await
             }
             Some(Source::AckId(id)) => {
                 let lend = async {
                     match id.parse::<AckId>()? {
-                        id if id.lender.is_trigger() => self.triggers.lend(id).await,
-                        id => self.consumers.lender_of(id)?.stream_held(id.number).await,
+                        id if id.lender.is_trigger() => {
+                            self.triggers.check_holder(caller, id).await?;
+                            self.triggers.lend(id).await
+                        }
+                        id => self.consumers.lender_of(caller, id)?.stream_held(id.number).await,
                     }
                 };
                 lend.await.map(Some).map_err(|error| error.at("ack_id"))
             }
             None => Err(Error::invalid("consumer", "give a consumer or an ack_id")),
         }
+    }
+
+    async fn extend_run(&self, caller: &Caller, id: AckId, lease: Option<Duration>) -> Result<()> {
+        self.triggers.check_holder(caller, id).await?;
+        self.triggers.extend(id, lease).await
     }
 }
 
@@ -59,20 +71,25 @@ impl ConsumerService for Api {
     type ReceiveStreamStream = Responses<ReceiveStreamResponse>;
 
     async fn create_consumer(&self, request: Request<CreateConsumerRequest>) -> Reply<Consumer> {
-        let CreateConsumerRequest { consumer, validate_only } = request.into_inner();
-        let consumer = required("consumer", consumer)?;
-        self.to_the_end(async move |api| {
-            api.consumers
-                .create(consumer, validate_only)
-                .await
-                .map_err(|error| error.at("consumer"))
+        let (call, CreateConsumerRequest { consumer, validate_only }) = open(request)?;
+        let (caller, consumer) = (call.caller.clone(), required("consumer", consumer)?);
+        check_maker(&caller, &consumer).map_err(|error| error.at("consumer"))?;
+        let subject = (!consumer.name.is_empty() && !validate_only).then(|| consumer.name.clone());
+        self.to_the_end(&call, subject, async move |api| {
+            let created = api.consumers.create(consumer, validate_only).await;
+            let created = created.map_err(|error| error.at("consumer"))?;
+            api.consumers.get(&created.name).iter().for_each(|made| made.give_to(&caller));
+            Ok(created)
         })
         .await
     }
 
     async fn get_consumer(&self, request: Request<GetConsumerRequest>) -> Reply<Consumer> {
-        let consumer =
-            self.consumers.get(&request.get_ref().name).map_err(|error| error.at("name"))?;
+        let (Call { caller, .. }, GetConsumerRequest { name }) = open(request)?;
+        let consumer = self.consumers.get(&name).map_err(|error| error.at("name"))?;
+        if !consumer.is_visible_to(&caller) && consumer.check_taker(&caller).is_err() {
+            return Err(caller.lacks(Right::Read, "this consumer").at("name").into());
+        }
         Ok(Response::new(consumer.describe()))
     }
 
@@ -80,17 +97,21 @@ impl ConsumerService for Api {
         &self,
         request: Request<ListConsumersRequest>,
     ) -> Reply<ListConsumersResponse> {
-        let size = page::size(request.get_ref().page_size);
-        let mut consumers = self.consumers.list(&request.get_ref().page_token, size + 1);
+        let (Call { caller, .. }, ListConsumersRequest { page_size, page_token }) = open(request)?;
+        let size = page::size(page_size);
+        let mut consumers = self.consumers.list(&caller, &page_token, size + 1);
         let next_page_token = page::cut(&mut consumers, size, |consumer| &consumer.name);
         Ok(Response::new(ListConsumersResponse { consumers, next_page_token }))
     }
 
     async fn update_consumer(&self, request: Request<UpdateConsumerRequest>) -> Reply<Consumer> {
-        let UpdateConsumerRequest { consumer, update_mask, validate_only } = request.into_inner();
+        let (call, UpdateConsumerRequest { consumer, update_mask, validate_only }) = open(request)?;
         let patch = required("consumer", consumer)?;
         mask::apply("Consumer", &patch, &patch, update_mask.as_ref())?;
-        self.to_the_end(async move |api| {
+        let found = self.consumers.get(&patch.name).map_err(|error| error.at("consumer"))?;
+        found.check_keeper(&call.caller)?;
+        let subject = (found.named && !validate_only).then(|| patch.name.clone());
+        self.to_the_end(&call, subject, async move |api| {
             let change =
                 |old: &Consumer| mask::apply("Consumer", old, &patch, update_mask.as_ref());
             let updated =
@@ -104,8 +125,11 @@ impl ConsumerService for Api {
         &self,
         request: Request<DeleteConsumerRequest>,
     ) -> Reply<DeleteConsumerResponse> {
-        let DeleteConsumerRequest { name, discard_backlog } = request.into_inner();
-        self.to_the_end(async move |api| {
+        let (call, DeleteConsumerRequest { name, discard_backlog }) = open(request)?;
+        let found = self.consumers.get(&name).map_err(|error| error.at("name"))?;
+        found.check_keeper(&call.caller)?;
+        let subject = (found.named || discard_backlog).then(|| name.clone());
+        self.to_the_end(&call, subject, async move |api| {
             api.consumers.delete(&name, discard_backlog).await?;
             Ok(DeleteConsumerResponse {})
         })
@@ -113,13 +137,15 @@ impl ConsumerService for Api {
     }
 
     async fn receive(&self, request: Request<ReceiveRequest>) -> Reply<ReceiveResponse> {
-        let ReceiveRequest { consumer, max_messages, timeout, ack_ids } = request.into_inner();
+        let (Call { caller, .. }, ReceiveRequest { consumer, max_messages, timeout, ack_ids }) =
+            open(request)?;
         let timeout = time::duration("timeout", timeout)?;
-        let consumer = self.consumers.get(&consumer).map_err(|error| error.at("consumer"))?;
+        let consumer = self.consumers.for_taker(&caller, &consumer)?;
         if !ack_ids.is_empty() {
-            self.act(&ack_ids, Act::Acknowledge).await?;
+            self.act(&caller, &ack_ids, Act::Acknowledge).await?;
         }
-        let deliveries = consumer.receive(max_messages as usize, timeout).await?;
+        let waiting = consumer.receive(max_messages as usize, timeout);
+        let deliveries = self.unless_stopped(&caller, waiting).await?;
         Ok(Response::new(ReceiveResponse { deliveries }))
     }
 
@@ -127,31 +153,35 @@ impl ConsumerService for Api {
         &self,
         request: Request<Streaming<ListenRequest>>,
     ) -> Reply<Self::ListenStream> {
-        let (api, requests) = (self.clone(), super::requests(request));
+        let (caller, requests) = self.requests(request)?;
+        let (api, listener) = (self.clone(), caller.clone());
         // Headers go out first, since some clients wait for them before they send anything.
         let opened = stream::once(async move {
             let (first, rest) = first_and_rest(requests).await?;
-            api.consumers.listen(first, rest)
+            api.consumers.listen(listener, first, rest)
         });
-        Ok(respond(self.until_stopped(opened.try_flatten())))
+        Ok(respond(self.until_stopped(&caller, opened.try_flatten())))
     }
 
     async fn acknowledge(
         &self,
         request: Request<AcknowledgeRequest>,
     ) -> Reply<AcknowledgeResponse> {
-        self.act(&request.get_ref().ack_ids, Act::Acknowledge).await?;
+        let (Call { caller, .. }, request) = open(request)?;
+        self.act(&caller, &request.ack_ids, Act::Acknowledge).await?;
         Ok(Response::new(AcknowledgeResponse {}))
     }
 
     async fn release(&self, request: Request<ReleaseRequest>) -> Reply<ReleaseResponse> {
-        self.act(&request.get_ref().ack_ids, Act::Release).await?;
+        let (Call { caller, .. }, request) = open(request)?;
+        self.act(&caller, &request.ack_ids, Act::Release).await?;
         Ok(Response::new(ReleaseResponse {}))
     }
 
     async fn reject(&self, request: Request<RejectRequest>) -> Reply<RejectResponse> {
-        let RejectRequest { ack_ids, error } = request.into_inner();
-        self.act(&ack_ids, Act::Reject(Cause::new(DeadLetterReason::Rejected, &error))).await?;
+        let (Call { caller, .. }, RejectRequest { ack_ids, error }) = open(request)?;
+        self.act(&caller, &ack_ids, Act::Reject(Cause::new(DeadLetterReason::Rejected, &error)))
+            .await?;
         Ok(Response::new(RejectResponse {}))
     }
 
@@ -159,17 +189,17 @@ impl ConsumerService for Api {
         &self,
         request: Request<ExtendLeaseRequest>,
     ) -> Reply<ExtendLeaseResponse> {
-        let ExtendLeaseRequest { ack_ids, lease } = request.into_inner();
+        let (Call { caller, .. }, ExtendLeaseRequest { ack_ids, lease }) = open(request)?;
         let lease = time::duration("lease", lease)?;
         check_batch(&ack_ids)?;
-        let mut results = self.consumers.act(&ack_ids, &Act::Extend(lease)).await;
+        let mut results = self.consumers.act(&caller, &ack_ids, &Act::Extend(lease)).await;
         let parsed = ack_ids
             .iter()
             .zip(&mut results)
             .filter_map(|(id, result)| Some((id.parse::<AckId>().ok()?, result)));
         let of_triggers = parsed.filter(|(id, _)| id.lender.is_trigger());
-        let extensions =
-            of_triggers.map(async |(id, result)| *result = self.triggers.extend(id, lease).await);
+        let extensions = of_triggers
+            .map(async |(id, result)| *result = self.extend_run(&caller, id, lease).await);
         join_all(extensions.collect::<Vec<_>>()).await;
         batch(results)?;
         Ok(Response::new(ExtendLeaseResponse {}))
@@ -179,13 +209,15 @@ impl ConsumerService for Api {
         &self,
         request: Request<ReceiveStreamRequest>,
     ) -> Reply<Self::ReceiveStreamStream> {
-        let reading = Reading::new(request.get_ref())?;
-        let Some(loan) = self.borrow(request.get_ref(), &reading).await? else {
+        let (Call { caller, .. }, request) = open(request)?;
+        let reading = Reading::new(&request)?;
+        let Some(loan) = self.borrow(&caller, &request, &reading).await? else {
             return Ok(Response::new(stream::empty().boxed()));
         };
         let frames = frames(loan, reading, self.context.budget.clone());
         Ok(respond(
-            self.until_stopped(frames).map_ok(|frame| ReceiveStreamResponse { frame: Some(frame) }),
+            self.until_stopped(&caller, frames)
+                .map_ok(|frame| ReceiveStreamResponse { frame: Some(frame) }),
         ))
     }
 
@@ -193,13 +225,13 @@ impl ConsumerService for Api {
         &self,
         request: Request<CloseStreamRequest>,
     ) -> Reply<CloseStreamResponse> {
-        let CloseStreamRequest { ack_id, discard } = request.into_inner();
+        let (Call { caller, .. }, CloseStreamRequest { ack_id, discard }) = open(request)?;
         let close = async {
             match ack_id.parse::<AckId>()? {
                 id if id.lender.is_trigger() => {
-                    self.triggers.extend(id, None).await.map(|()| false)
+                    self.extend_run(&caller, id, None).await.map(|()| false)
                 }
-                id => self.consumers.lender_of(id)?.close_stream(id.number, discard).await,
+                id => self.consumers.lender_of(&caller, id)?.close_stream(id.number, discard).await,
             }
         };
         let dead_lettered = close.await.map_err(|error| error.at("ack_id"))?;

@@ -3,6 +3,7 @@
 mod agent;
 mod consumer;
 mod destination;
+mod guard;
 mod intake;
 mod mask;
 mod metering;
@@ -11,6 +12,7 @@ mod page;
 pub mod probes;
 mod producer;
 mod receiver;
+mod rights;
 mod status;
 mod trigger;
 
@@ -24,11 +26,18 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming, server::NamedService, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-pub use self::{intake::Intake, metering::meter, metrics::CountCalls, status::explain_oversize};
+pub use self::{
+    guard::{Call, Guard},
+    intake::Intake,
+    metering::meter,
+    metrics::CountCalls,
+    status::explain_oversize,
+};
 use crate::{
+    access::Caller,
     consumer::Consumers,
     context::Context,
-    error::{Error, Reason, Result},
+    error::{Error, Reason, Result, quote},
     forward::Agents,
     message::MAX_REQUEST_BYTES,
     proto::{
@@ -63,7 +72,7 @@ pub struct Api {
     pub consumers: Arc<Consumers>,
     pub triggers: Arc<Triggers>,
     pub agents: Arc<Agents>,
-    /// Ends the streaming calls, which would otherwise hold up a shutdown.
+    /// Ends every [`Caller`], and so the streaming calls, which would otherwise hold up a shutdown.
     pub stopped: CancellationToken,
 }
 
@@ -109,30 +118,83 @@ impl Api {
         Ok((routes.prepare(), reporter))
     }
 
-    /// Runs a change that must not stop halfway when its caller goes away.
-    async fn to_the_end<T, F>(&self, change: impl FnOnce(Self) -> F) -> Reply<T>
+    /// Runs an administrative change to its end, even if its caller goes away, and logs who made
+    /// it. `subject` is what it changes; `None` for a dry run or a change that is nobody's concern.
+    async fn to_the_end<T, F>(
+        &self,
+        call: &Call,
+        subject: Option<String>,
+        change: impl FnOnce(Self) -> F,
+    ) -> Reply<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let task = self.context.tasks.spawn(change(self.clone()));
+        let (Call { caller, peer, path }, changing) = (call.clone(), change(self.clone()));
+        let task = self.context.tasks.spawn(async move {
+            let result = changing.await;
+            if let Some(subject) = subject.as_deref().map(quote) {
+                let (user, call) = (caller.name(), path.rsplit('/').next());
+                let failure = result.as_ref().err().map(|error| error.reason().name());
+                tracing::info!(user, %peer, call, %subject, failure, "administrative change");
+            }
+            result
+        });
         Ok(Response::new(task.await.unwrap_or_else(|_| Err(Error::shutting_down()))?))
     }
 
-    /// Ends `items` with an error when the server stops.
+    /// Ends `items` with an error when the server stops or the caller's access changes.
     fn until_stopped<T: Send + 'static>(
         &self,
+        caller: &Caller,
         items: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> BoxStream<'static, Result<T>> {
-        let (mut items, mut stopped) =
-            (Box::pin(items), Some(Box::pin(self.stopped.clone().cancelled_owned())));
+        let (mut items, stopped) = (Box::pin(items), self.stopped.clone());
+        let mut ended = Some(Box::pin(caller.ended().clone().cancelled_owned()));
         Box::pin(stream::poll_fn(move |cx| {
-            match stopped.as_mut().map(|stopped| stopped.as_mut().poll(cx)) {
+            match ended.as_mut().map(|ended| ended.as_mut().poll(cx)) {
                 Some(Poll::Pending) => items.poll_next_unpin(cx),
-                _ => Poll::Ready(stopped.take().map(|_| Err(Error::shutting_down()))),
+                _ => Poll::Ready(ended.take().map(|_| Err(why_ended(&stopped)))),
             }
         }))
     }
+
+    /// A streaming call's caller, and its requests for as long as that caller lasts.
+    fn requests<T: Send + 'static>(
+        &self,
+        request: Request<Streaming<T>>,
+    ) -> Result<(Caller, BoxStream<'static, Result<T>>)> {
+        let (Call { caller, .. }, requests) = open(request)?;
+        let requests = self.until_stopped(&caller, requests.map_err(status::unreadable));
+        Ok((caller, requests))
+    }
+
+    /// Like [`Self::until_stopped`], for a wait for messages, which must be cancel-safe.
+    async fn unless_stopped<T>(
+        &self,
+        caller: &Caller,
+        wait: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            biased;
+            result = wait => result,
+            () = caller.ended().cancelled() => Err(why_ended(&self.stopped)),
+        }
+    }
+}
+
+fn why_ended(stopped: &CancellationToken) -> Error {
+    match stopped.is_cancelled() {
+        true => Error::shutting_down(),
+        false => {
+            Reason::AccessChanged.because("the user's credentials or rights changed; call again")
+        }
+    }
+}
+
+/// A request's message, and who sent it.
+fn open<T>(request: Request<T>) -> Result<(Call, T)> {
+    Ok((Call::of(&request)?, request.into_inner()))
 }
 
 /// Sets the health of the server and of each of its services.
@@ -144,10 +206,6 @@ pub async fn report_health(reporter: &HealthReporter, status: ServingStatus) {
 
 fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::invalid(field, format!("give the {field}")))
-}
-
-fn requests<T>(request: Request<Streaming<T>>) -> impl Stream<Item = Result<T>> + Unpin {
-    request.into_inner().map_err(status::unreadable)
 }
 
 async fn first_and_rest<T, S: Stream<Item = Result<T>> + Unpin>(mut requests: S) -> Result<(T, S)> {

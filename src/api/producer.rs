@@ -4,8 +4,9 @@ use async_stream::try_stream;
 use futures_util::StreamExt;
 use tonic::{Request, Response, Streaming};
 
-use super::{Api, Reply, Responses, first_and_rest};
+use super::{Api, Call, Reply, Responses, first_and_rest, open};
 use crate::{
+    access::{Caller, Right, Thing},
     error::{Error, Reason, Result},
     message::{Destination, MAX_FRAME_WEIGHT, Message},
     producer::Sending,
@@ -19,11 +20,14 @@ const MAX_PIPELINED: usize = 4096;
 impl Api {
     async fn begin_send(
         &self,
-        caller: Option<&TraceContext>,
+        caller: &Caller,
+        trace: Option<&TraceContext>,
         connection: &str,
         destination: &str,
         messages: Vec<Message>,
     ) -> Result<Sending> {
+        let allowed = caller.check_messages(connection, destination, &messages);
+        allowed.map_err(|error| error.for_all(messages.len()))?;
         let connection = self.context.connections.get(connection)?;
         let destination = Destination::parse_field(destination)?;
         if messages.iter().map(|message| message.id.len().max(64)).sum::<usize>() > MAX_FRAME_WEIGHT
@@ -32,7 +36,7 @@ impl Api {
             return Err(Reason::LimitExceeded.because(message).at("messages"));
         }
         let connection = connection.way_to(&destination);
-        self.context.producer.send_for(caller, connection, &destination, messages).await
+        self.context.producer.send_for(trace, connection, &destination, messages).await
     }
 }
 
@@ -41,9 +45,11 @@ impl ProducerService for Api {
     type PublishStream = Responses<PublishResponse>;
 
     async fn send(&self, request: Request<SendRequest>) -> Reply<SendResponse> {
-        let caller = TraceContext::of_call(request.metadata());
+        let trace = TraceContext::of_call(request.metadata());
+        let Call { caller, .. } = Call::of(&request)?;
         let (_, intake, SendRequest { connection, destination, messages }) = request.into_parts();
-        let sending = self.begin_send(caller.as_ref(), &connection, &destination, messages).await?;
+        let sending =
+            self.begin_send(&caller, trace.as_ref(), &connection, &destination, messages).await?;
         drop(intake);
         sending.confirmation.await?;
         Ok(Response::new(SendResponse { message_ids: sending.ids }))
@@ -57,8 +63,8 @@ impl ProducerService for Api {
             Confirmed(Result<()>),
             Read(Option<Result<PublishRequest>>),
         }
-        let (api, caller) = (self.clone(), TraceContext::of_call(request.metadata()));
-        let mut requests = self.until_stopped(super::requests(request));
+        let (api, trace) = (self.clone(), TraceContext::of_call(request.metadata()));
+        let (caller, mut requests) = self.requests(request)?;
         let responses = try_stream! {
             let mut sent: VecDeque<Sending> = VecDeque::new();
             // Reported only after the confirmations of everything before it.
@@ -77,7 +83,7 @@ impl ProducerService for Api {
                         yield PublishResponse { message_ids };
                     }
                     Event::Read(Some(Ok(PublishRequest { connection, destination, messages }))) => {
-                        match api.begin_send(caller.as_ref(), &connection, &destination, messages).await {
+                        match api.begin_send(&caller, trace.as_ref(), &connection, &destination, messages).await {
                             Ok(sending) => sent.push_back(sending),
                             Err(error) => ending = Some(Err(error)),
                         }
@@ -91,20 +97,26 @@ impl ProducerService for Api {
     }
 
     async fn request(&self, request: Request<RequestRequest>) -> Reply<RequestResponse> {
-        let caller = TraceContext::of_call(request.metadata());
+        let trace = TraceContext::of_call(request.metadata());
+        let Call { caller, .. } = Call::of(&request)?;
         let (_, intake, request) = request.into_parts();
-        Ok(Response::new(self.consumers.request(request, caller, || drop(intake)).await?))
+        caller.check_field(Right::Send, &request.connection, &request.destination)?;
+        let asking = self.consumers.request(&caller, request, trace, || drop(intake));
+        Ok(Response::new(self.unless_stopped(&caller, asking).await?))
     }
 
     async fn send_stream(
         &self,
         request: Request<Streaming<SendStreamRequest>>,
     ) -> Reply<SendStreamResponse> {
-        let caller = TraceContext::of_call(request.metadata());
-        let (first, rest) = first_and_rest(self.until_stopped(super::requests(request))).await?;
+        let trace = TraceContext::of_call(request.metadata());
+        let (caller, requests) = self.requests(request)?;
+        let (first, rest) = first_and_rest(requests).await?;
         let Some(Frame::Open(mut open)) = first.frame else {
             return Err(Error::invalid("open", "send Open first").into());
         };
+        let allowed = caller.check_messages(&open.connection, &open.destination, &open.message);
+        allowed.map_err(|error| error.at("open"))?;
         let connection = self.context.connections.get(&open.connection)?;
         let empty = || Error::invalid("frame", "give a chunk or Finish");
         let frames = rest.map(move |request| request?.frame.ok_or_else(empty));
@@ -112,16 +124,21 @@ impl ProducerService for Api {
         let connection = connection.for_sending();
         let to = Destination::parse_field(&open.destination)?;
         let message = std::slice::from_mut(open.message.get_or_insert_default());
-        let mut watch = Watch::send(caller.as_ref(), connection, &to, message).untimed();
-        let sent = self.context.producer.upload(connection, open, frames).await;
+        let mut watch = Watch::send(trace.as_ref(), connection, &to, message).untimed();
+        let sent =
+            self.context.producer.of_user(caller.name()).upload(connection, open, frames).await;
         sent.iter().for_each(|sent| watch.identify(&sent.message_id));
         watch.end(sent.as_ref().err());
         Ok(Response::new(sent?))
     }
 
     async fn get_upload(&self, request: Request<GetUploadRequest>) -> Reply<GetUploadResponse> {
-        let GetUploadRequest { connection, upload_id } = request.into_inner();
+        let (Call { caller, .. }, GetUploadRequest { connection, upload_id }) = open(request)?;
+        if !caller.may(Right::Receive, Thing::PartOf(&connection)) {
+            caller.check(Right::Send, Thing::PartOf(&connection))?;
+        }
         let connection = self.context.connections.get(&connection)?.for_sending();
-        Ok(Response::new(self.context.producer.upload_status(connection, &upload_id).await?))
+        let producer = self.context.producer.of_user(caller.name());
+        Ok(Response::new(producer.upload_status(connection, &upload_id).await?))
     }
 }

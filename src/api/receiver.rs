@@ -1,8 +1,28 @@
 use futures_util::StreamExt;
 use tonic::{Request, Response};
 
-use super::{Api, Reply, Responses, page, respond};
-use crate::proto::{receiver_service_server::ReceiverService, *};
+use super::{Api, Call, Reply, Responses, open, page, respond};
+use crate::{
+    access::{Caller, Right, Thing},
+    error::Result,
+    proto::{receiver_service_server::ReceiverService, *},
+};
+
+impl Api {
+    fn receiver(&self, caller: &Caller, right: Right, name: &str) -> Result<Receiver> {
+        let found = Some(self.context.receivers.get(name)?).filter(|r| may(caller, right, r));
+        found.ok_or_else(|| caller.lacks(right, "this receiver").at("name"))
+    }
+}
+
+/// A trigger's receiver counts as that trigger, and any other as its destination.
+fn may(caller: &Caller, right: Right, receiver: &Receiver) -> bool {
+    if let Some(trigger) = receiver.link.strip_prefix("triggers/") {
+        return caller.may(right, Thing::Trigger(trigger));
+    }
+    let destination = receiver.status.as_ref().map_or("", |status| &status.destination);
+    caller.check_field(right, &receiver.connection, destination).is_ok()
+}
 
 #[tonic::async_trait]
 impl ReceiverService for Api {
@@ -12,33 +32,39 @@ impl ReceiverService for Api {
         &self,
         request: Request<ListReceiversRequest>,
     ) -> Reply<ListReceiversResponse> {
-        let ListReceiversRequest { page_size, page_token, link } = request.into_inner();
+        let (call, ListReceiversRequest { page_size, page_token, link }) = open(request)?;
         let size = page::size(page_size);
+        let all = self.context.receivers.list(&link, &page_token);
         let mut receivers =
-            self.context.receivers.list(&link, &page_token).take(size + 1).collect();
+            all.filter(|r| may(&call.caller, Right::Read, r)).take(size + 1).collect();
         let next_page_token = page::cut(&mut receivers, size, |receiver: &Receiver| &receiver.name);
         Ok(Response::new(ListReceiversResponse { receivers, next_page_token }))
     }
 
     async fn get_receiver(&self, request: Request<GetReceiverRequest>) -> Reply<Receiver> {
-        Ok(Response::new(self.context.receivers.get(&request.into_inner().name)?))
+        let (call, GetReceiverRequest { name }) = open(request)?;
+        Ok(Response::new(self.receiver(&call.caller, Right::Read, &name)?))
     }
 
     async fn watch_receivers(
         &self,
         request: Request<WatchReceiversRequest>,
     ) -> Reply<Self::WatchReceiversStream> {
-        let changes = self.context.receivers.watch(request.into_inner().link);
+        let (Call { caller, .. }, WatchReceiversRequest { link }) = open(request)?;
+        let (all, watcher) = (self.context.receivers.watch(link), caller.clone());
+        let changes = all.filter(move |r| std::future::ready(may(&watcher, Right::Read, r)));
         let responses =
             changes.map(|receiver| Ok(WatchReceiversResponse { receiver: Some(receiver) }));
-        Ok(respond(self.until_stopped(responses)))
+        Ok(respond(self.until_stopped(&caller, responses)))
     }
 
     async fn set_receiver_state(
         &self,
         request: Request<SetReceiverStateRequest>,
     ) -> Reply<Receiver> {
-        let request = request.into_inner();
-        self.to_the_end(async move |api| api.context.receivers.set(request).await).await
+        let (call, request) = open(request)?;
+        let subject = Some(self.receiver(&call.caller, Right::Admin, &request.name)?.name);
+        self.to_the_end(&call, subject, async move |api| api.context.receivers.set(request).await)
+            .await
     }
 }

@@ -2,21 +2,31 @@ use async_stream::try_stream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Streaming};
 
-use super::{Api, Reply, Responses, first_and_rest, mask, page, required, respond};
+use super::{Api, Call, Reply, Responses, first_and_rest, mask, open, page, required, respond};
 use crate::{
+    access::{Right, Thing},
     body::Piece,
+    error::Result,
     proto::{
         read_dead_letter_response::Frame, trigger_service_server::TriggerService,
         worker_service_server::WorkerService, *,
     },
-    trigger::{Choice, Manner, Order},
+    trigger::{Choice, Manner, Order, check_author, check_sources},
 };
 
 impl Api {
-    async fn order(&self, name: String, order: Order) -> Reply<Trigger> {
-        let ordered = self.triggers.order(&name, order).await;
-        Ok(Response::new(ordered.map_err(|error| error.at("name"))?))
+    async fn order(&self, call: Call, name: String, order: Order) -> Reply<Trigger> {
+        check(&call, Right::Admin, "name", &name)?;
+        self.to_the_end(&call, Some(name.clone()), async move |api| {
+            api.triggers.order(&name, order).await.map_err(|error| error.at("name"))
+        })
+        .await
     }
+}
+
+/// Checks a right over the trigger that `field` names.
+fn check(call: &Call, right: Right, field: &str, name: &str) -> Result<()> {
+    call.caller.check(right, Thing::Trigger(name)).map_err(|error| error.at(field))
 }
 
 #[tonic::async_trait]
@@ -25,15 +35,18 @@ impl TriggerService for Api {
     type ReadDeadLetterStream = Responses<ReadDeadLetterResponse>;
 
     async fn create_trigger(&self, request: Request<CreateTriggerRequest>) -> Reply<Trigger> {
-        let CreateTriggerRequest { trigger, template, validate_only, disabled } =
-            request.into_inner();
+        let (call, CreateTriggerRequest { trigger, template, validate_only, disabled }) =
+            open(request)?;
         let mut trigger = required("trigger", trigger)?;
         if !template.is_empty() {
+            check(&call, Right::Read, "template", &template)?;
             let template =
                 self.triggers.template(&template).map_err(|error| error.at("template"))?;
             trigger = mask::apply("Trigger", &template, &trigger, None)?;
         }
-        self.to_the_end(async move |api| {
+        check_author(&call.caller, &trigger, &self.context.connections)
+            .map_err(|error| error.at("trigger"))?;
+        self.to_the_end(&call, (!validate_only).then(|| trigger.name.clone()), async move |api| {
             api.triggers
                 .create(trigger, disabled, validate_only)
                 .await
@@ -43,30 +56,35 @@ impl TriggerService for Api {
     }
 
     async fn get_trigger(&self, request: Request<GetTriggerRequest>) -> Reply<Trigger> {
-        Ok(Response::new(
-            self.triggers.get(&request.get_ref().name).map_err(|error| error.at("name"))?,
-        ))
+        let (call, GetTriggerRequest { name }) = open(request)?;
+        check(&call, Right::Read, "name", &name)?;
+        Ok(Response::new(self.triggers.get(&name).map_err(|error| error.at("name"))?))
     }
 
     async fn list_triggers(
         &self,
         request: Request<ListTriggersRequest>,
     ) -> Reply<ListTriggersResponse> {
-        let ListTriggersRequest { page_size, page_token, package } = request.into_inner();
+        let (call, ListTriggersRequest { page_size, page_token, package }) = open(request)?;
         let size = page::size(page_size);
-        let mut triggers = self.triggers.list(&package, &page_token, size + 1);
+        let mut triggers = self.triggers.list(&call.caller, &package, &page_token, size + 1);
         let next_page_token = page::cut(&mut triggers, size, |trigger| &trigger.name);
         let throttle = Some(self.triggers.throttle());
         Ok(Response::new(ListTriggersResponse { triggers, next_page_token, throttle }))
     }
 
     async fn update_trigger(&self, request: Request<UpdateTriggerRequest>) -> Reply<Trigger> {
-        let UpdateTriggerRequest { trigger, update_mask, validate_only, force } =
-            request.into_inner();
-        let patch = required("trigger", trigger)?;
+        let (call, UpdateTriggerRequest { trigger, update_mask, validate_only, force }) =
+            open(request)?;
+        let (caller, patch) = (call.caller.clone(), required("trigger", trigger)?);
+        check(&call, Right::Admin, "trigger.name", &patch.name)?;
         mask::apply("Trigger", &patch, &patch, update_mask.as_ref())?;
-        self.to_the_end(async move |api| {
-            let change = |old: &Trigger| mask::apply("Trigger", old, &patch, update_mask.as_ref());
+        self.to_the_end(&call, (!validate_only).then(|| patch.name.clone()), async move |api| {
+            let change = |old: &Trigger| {
+                check_sources(&caller, old)?;
+                let new = mask::apply("Trigger", old, &patch, update_mask.as_ref())?;
+                check_author(&caller, &new, &api.context.connections).map(|()| new)
+            };
             let manner = Manner { validate_only, force };
             let updated = api.triggers.update(&patch.name, &patch.etag, change, manner).await;
             updated.map_err(|error| error.at("trigger"))
@@ -78,8 +96,16 @@ impl TriggerService for Api {
         &self,
         request: Request<DeleteTriggerRequest>,
     ) -> Reply<DeleteTriggerResponse> {
-        let DeleteTriggerRequest { name, etag, discard_backlog } = request.into_inner();
-        self.to_the_end(async move |api| {
+        let (call, DeleteTriggerRequest { name, mut etag, discard_backlog }) = open(request)?;
+        check(&call, Right::Admin, "name", &name)?;
+        if call.caller.is_limited() {
+            let checked = self.triggers.get(&name).map_err(|error| error.at("name"))?;
+            check_sources(&call.caller, &checked)?;
+            if etag.is_empty() {
+                etag = checked.etag;
+            }
+        }
+        self.to_the_end(&call, Some(name.clone()), async move |api| {
             api.triggers.delete(&name, &etag, discard_backlog).await?;
             Ok(DeleteTriggerResponse {})
         })
@@ -87,27 +113,39 @@ impl TriggerService for Api {
     }
 
     async fn enable_trigger(&self, request: Request<EnableTriggerRequest>) -> Reply<Trigger> {
-        self.order(request.into_inner().name, Order::Enable).await
+        let (call, request) = open(request)?;
+        self.order(call, request.name, Order::Enable).await
     }
 
     async fn disable_trigger(&self, request: Request<DisableTriggerRequest>) -> Reply<Trigger> {
-        self.order(request.into_inner().name, Order::Disable).await
+        let (call, request) = open(request)?;
+        self.order(call, request.name, Order::Disable).await
     }
 
     async fn suspend_trigger(&self, request: Request<SuspendTriggerRequest>) -> Reply<Trigger> {
-        let SuspendTriggerRequest { name, until_restart } = request.into_inner();
-        self.order(name, Order::Suspend { until_restart }).await
+        let (call, SuspendTriggerRequest { name, until_restart }) = open(request)?;
+        self.order(call, name, Order::Suspend { until_restart }).await
     }
 
     async fn resume_trigger(&self, request: Request<ResumeTriggerRequest>) -> Reply<Trigger> {
-        self.order(request.into_inner().name, Order::Resume).await
+        let (call, request) = open(request)?;
+        self.order(call, request.name, Order::Resume).await
     }
 
     async fn watch_triggers(
         &self,
         request: Request<WatchTriggersRequest>,
     ) -> Reply<Self::WatchTriggersStream> {
-        Ok(respond(self.until_stopped(self.triggers.watch(request.into_inner())?.map(Ok))))
+        let (call, request) = open(request)?;
+        if !request.name.is_empty() {
+            check(&call, Right::Read, "name", &request.name)?;
+        }
+        let caller = call.caller.clone();
+        let visible = self.triggers.watch(request)?.filter(move |news| {
+            let shown = |trigger: &Trigger| caller.may(Right::Read, Thing::Trigger(&trigger.name));
+            std::future::ready(news.trigger.as_ref().is_some_and(shown))
+        });
+        Ok(respond(self.until_stopped(&call.caller, visible.map(Ok))))
     }
 
     async fn get_throttle(&self, _: Request<GetThrottleRequest>) -> Reply<Throttle> {
@@ -115,9 +153,9 @@ impl TriggerService for Api {
     }
 
     async fn update_throttle(&self, request: Request<UpdateThrottleRequest>) -> Reply<Throttle> {
-        let UpdateThrottleRequest { throttle, update_mask } = request.into_inner();
+        let (call, UpdateThrottleRequest { throttle, update_mask }) = open(request)?;
         let patch = throttle.unwrap_or_default();
-        self.to_the_end(async move |api| {
+        self.to_the_end(&call, Some("throttle".into()), async move |api| {
             let change =
                 |old: &Throttle| mask::apply("Throttle", old, &patch, update_mask.as_ref());
             api.triggers.update_throttle(change).await
@@ -129,7 +167,8 @@ impl TriggerService for Api {
         &self,
         request: Request<ListOpenJoinsRequest>,
     ) -> Reply<ListOpenJoinsResponse> {
-        let ListOpenJoinsRequest { trigger, page_size, page_token } = request.into_inner();
+        let (call, ListOpenJoinsRequest { trigger, page_size, page_token }) = open(request)?;
+        check(&call, Right::Read, "trigger", &trigger)?;
         let size = page::size(page_size);
         let mut joins = self.triggers.open_joins(&trigger, &page_token, size + 1).await?;
         let next_page_token = page::cut(&mut joins, size, |join| &join.key);
@@ -140,8 +179,9 @@ impl TriggerService for Api {
         &self,
         request: Request<ListDeadLettersRequest>,
     ) -> Reply<ListDeadLettersResponse> {
-        let ListDeadLettersRequest { trigger, reason, page_size, page_token } =
-            request.into_inner();
+        let (call, ListDeadLettersRequest { trigger, reason, page_size, page_token }) =
+            open(request)?;
+        check(&call, Right::Receive, "trigger", &trigger)?;
         let choice = Choice { trigger, reason, message_ids: Vec::new() };
         let listed = self.triggers.list_dead_letters(&choice, &page_token, page::size(page_size));
         let (dead_letters, next) = listed.await?;
@@ -155,7 +195,8 @@ impl TriggerService for Api {
         &self,
         request: Request<ReadDeadLetterRequest>,
     ) -> Reply<Self::ReadDeadLetterStream> {
-        let ReadDeadLetterRequest { trigger, message_id, offset } = request.into_inner();
+        let (call, ReadDeadLetterRequest { trigger, message_id, offset }) = open(request)?;
+        check(&call, Right::Receive, "trigger", &trigger)?;
         let (letter, mut reader) =
             self.triggers.read_dead_letter(trigger, &message_id, offset).await?;
         let frames = try_stream! {
@@ -164,15 +205,16 @@ impl TriggerService for Api {
                 yield ReadDeadLetterResponse { frame: Some(Frame::Chunk(Chunk { offset: Some(offset), data })) };
             }
         };
-        Ok(respond(self.until_stopped(frames)))
+        Ok(respond(self.until_stopped(&call.caller, frames)))
     }
 
     async fn purge_dead_letters(
         &self,
         request: Request<PurgeDeadLettersRequest>,
     ) -> Reply<PurgeDeadLettersResponse> {
-        let PurgeDeadLettersRequest { trigger, reason, message_ids } = request.into_inner();
-        self.to_the_end(async move |api| {
+        let (call, PurgeDeadLettersRequest { trigger, reason, message_ids }) = open(request)?;
+        check(&call, Right::Admin, "trigger", &trigger)?;
+        self.to_the_end(&call, Some(trigger.clone()), async move |api| {
             let purged =
                 api.triggers.purge_dead_letters(&Choice { trigger, reason, message_ids }).await?;
             Ok(PurgeDeadLettersResponse { purged })
@@ -184,8 +226,11 @@ impl TriggerService for Api {
         &self,
         request: Request<ReplayDeadLettersRequest>,
     ) -> Reply<ReplayDeadLettersResponse> {
-        let ReplayDeadLettersRequest { trigger, reason, message_ids } = request.into_inner();
-        self.to_the_end(async move |api| {
+        let (call, ReplayDeadLettersRequest { trigger, reason, message_ids }) = open(request)?;
+        check(&call, Right::Admin, "trigger", &trigger)?;
+        // They may be of an earlier trigger of this name, and go to a service of the caller's.
+        check(&call, Right::Receive, "trigger", &trigger)?;
+        self.to_the_end(&call, Some(trigger.clone()), async move |api| {
             let replayed =
                 api.triggers.replay_dead_letters(&Choice { trigger, reason, message_ids }).await?;
             Ok(ReplayDeadLettersResponse { replayed })
@@ -199,11 +244,11 @@ impl WorkerService for Api {
     type WorkStream = Responses<WorkResponse>;
 
     async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
-        let (api, requests) = (self.clone(), self.until_stopped(super::requests(request)));
+        let (api, (caller, requests)) = (self.clone(), self.requests(request)?);
         // Headers go out first, since some clients wait for them before they send anything.
         let attached = stream::once(async move {
             let (first, rest) = first_and_rest(requests).await?;
-            api.triggers.services().work(first, rest, &api.context.tasks)
+            api.triggers.services().work(caller, first, rest, &api.context.tasks)
         });
         Ok(respond(attached.try_flatten()))
     }

@@ -18,7 +18,7 @@ impl Key {
     }
 
     /// The same for the same parts, and reveals nothing of them.
-    pub(super) fn digest(parts: &[&[u8]]) -> Self {
+    pub fn digest(parts: &[&[u8]]) -> Self {
         let mut hash = Sha256::new();
         for part in parts {
             hash.update((part.len() as u64).to_le_bytes());

@@ -10,7 +10,7 @@ use super::{
     failure::Result,
     format::{Output, Row, brief, time},
 };
-use crate::{proto::*, transport::Address};
+use crate::{proto::*, transport::Target};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,9 +60,9 @@ enum Activity {
     Receiving = AgentActivity::Receiving as isize,
 }
 
-pub async fn run(address: &Address, Args { output, command }: Args) -> Result<()> {
+pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> {
     let format = output.format;
-    let mut agents = Client::connect(address).await?.agents();
+    let mut agents = Client::connect(target).await?.agents();
     let changed = match command {
         Command::List => {
             return format.rows(&agents.list_agents(ListAgentsRequest {}).await?.get_ref().agents);

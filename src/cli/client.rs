@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::{Instant, sleep};
-use tonic::{
-    Response, Status, Streaming,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Response, Status, Streaming};
 
 use super::{
     failure::{Context, Failure, Result, cut_short},
@@ -20,7 +17,7 @@ use crate::{
         receiver_service_client::ReceiverServiceClient,
         trigger_service_client::TriggerServiceClient, worker_service_client::WorkerServiceClient,
     },
-    transport::Address,
+    transport::{Address, Link, Target},
 };
 
 pub const PAGE_SIZE: u32 = 1000;
@@ -34,47 +31,50 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// Reconnects by itself on the call after a break.
 #[derive(Clone)]
 pub struct Client {
-    pub address: Address,
-    channel: Channel,
+    pub target: Target,
+    link: Link,
 }
 
 impl Client {
-    /// Fails at once if nothing listens at `address`.
-    pub async fn connect(address: &Address) -> Result<Self> {
-        let connected = endpoint(address)?.connect().await;
-        let channel = connected.context(format_args!("reach the server at {address}")).map_err(
-            |failure| format!("{failure}; start it with `triggerd serve`, or give --server"),
-        )?;
-        Ok(Self { address: address.clone(), channel })
+    /// Fails at once if nothing listens there.
+    pub async fn connect(target: &Target) -> Result<Self> {
+        let link = target.connect().await.map_err(|cause| {
+            let advice = match target.tls() {
+                Some(_) => "check --server and --ca-file",
+                None => "start it with `triggerd serve`, or give --server",
+            };
+            format!("cannot reach the server at {}: {cause}; {advice}", target.address)
+        })?;
+        Ok(Self { target: target.clone(), link })
     }
 
     /// Connects on the first call.
-    pub fn lazy(address: &Address) -> Result<Self> {
-        Ok(Self { address: address.clone(), channel: endpoint(address)?.connect_lazy() })
+    pub fn lazy(target: &Target) -> Result<Self> {
+        Ok(Self { target: target.clone(), link: target.connect_lazy().context("use the address")? })
     }
 
-    pub fn producer(&self) -> ProducerServiceClient<Channel> {
-        ProducerServiceClient::new(self.channel.clone())
+    pub fn producer(&self) -> ProducerServiceClient<Link> {
+        ProducerServiceClient::new(self.link.clone())
     }
 
-    pub fn consumers(&self) -> ConsumerServiceClient<Channel> {
-        ConsumerServiceClient::new(self.channel.clone())
+    pub fn consumers(&self) -> ConsumerServiceClient<Link> {
+        ConsumerServiceClient::new(self.link.clone())
     }
 
-    pub fn triggers(&self) -> TriggerServiceClient<Channel> {
-        TriggerServiceClient::new(self.channel.clone())
+    pub fn triggers(&self) -> TriggerServiceClient<Link> {
+        TriggerServiceClient::new(self.link.clone())
     }
 
-    pub fn agents(&self) -> AgentServiceClient<Channel> {
-        AgentServiceClient::new(self.channel.clone())
+    pub fn agents(&self) -> AgentServiceClient<Link> {
+        AgentServiceClient::new(self.link.clone())
     }
 
-    pub fn receivers(&self) -> ReceiverServiceClient<Channel> {
-        ReceiverServiceClient::new(self.channel.clone())
+    pub fn receivers(&self) -> ReceiverServiceClient<Link> {
+        ReceiverServiceClient::new(self.link.clone())
     }
 
-    pub fn worker(&self) -> WorkerServiceClient<Channel> {
-        WorkerServiceClient::new(self.channel.clone())
+    pub fn worker(&self) -> WorkerServiceClient<Link> {
+        WorkerServiceClient::new(self.link.clone())
     }
 
     /// Shows each response of a watch, and opens it again whenever it breaks.
@@ -100,7 +100,7 @@ impl Client {
 
     /// Retries for up to `limit` without progress.
     pub fn retry(&self, limit: Duration) -> Retry {
-        Retry { address: self.address.clone(), limit, outage: None }
+        Retry { address: self.target.address.clone(), limit, outage: None }
     }
 }
 
@@ -114,10 +114,6 @@ pub async fn all_pages<T>(
         token = next;
     }
     Ok(items)
-}
-
-fn endpoint(address: &Address) -> Result<Endpoint> {
-    address.endpoint().context("use the address")
 }
 
 #[derive(clap::Args, Clone, Copy)]

@@ -39,8 +39,15 @@ impl Failure {
 
     pub fn is_transient(&self) -> bool {
         use Reason::*;
-        let passing =
-            [DiskFull, TooMany, BrokerUnavailable, StoreUnavailable, OutcomeUnknown, ShuttingDown];
+        let passing = [
+            DiskFull,
+            TooMany,
+            BrokerUnavailable,
+            StoreUnavailable,
+            OutcomeUnknown,
+            ShuttingDown,
+            AccessChanged,
+        ];
         self.is_break() || passing.into_iter().any(|reason| self.is(reason))
     }
 

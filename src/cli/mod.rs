@@ -13,6 +13,7 @@ mod receiver;
 mod send;
 mod serve;
 mod signals;
+mod target;
 mod terminal;
 mod trigger;
 mod work;
@@ -21,19 +22,20 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use self::failure::{Context, Result};
-use crate::transport::{Address, DEFAULT_ADDRESS};
+use self::{
+    failure::{Context, Result},
+    target::TargetArgs,
+};
+use crate::transport::Target;
 
 /// Managed messaging over gRPC: triggers, consumers and resumable streams.
 #[derive(Parser)]
 #[command(name = "triggerd", version)]
 struct Cli {
-    /// The server to call: host:port or unix:PATH
-    #[arg(long, global = true, env = "TRIGGERD_SERVER", default_value = DEFAULT_ADDRESS)]
-    #[arg(value_name = "ADDRESS", display_order = 1000)]
-    server: Address,
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    server: TargetArgs,
 }
 
 #[derive(Subcommand)]
@@ -59,24 +61,25 @@ pub fn main() -> ExitCode {
     let Cli { server, command } = Cli::parse();
     let result = match command {
         Command::Serve(args) => serve::run(args),
-        Command::Send(args) => run_client(send::run(&server, *args)),
-        Command::Receive(args) => run_client(receive::run(&server, args)),
-        Command::Trigger(args) => run_client(trigger::run(&server, *args)),
-        Command::Receiver(args) => run_client(receiver::run(&server, args)),
-        Command::Agent(args) => run_client(agent::run(&server, args)),
-        Command::Work(args) => run_client(work::run(&server, args)),
+        Command::Send(args) => run_client(server, async |to| send::run(to, *args).await),
+        Command::Receive(args) => run_client(server, async |to| receive::run(to, args).await),
+        Command::Trigger(args) => run_client(server, async |to| trigger::run(to, *args).await),
+        Command::Receiver(args) => run_client(server, async |to| receiver::run(to, args).await),
+        Command::Agent(args) => run_client(server, async |to| agent::run(to, args).await),
+        Command::Work(args) => run_client(server, async |to| work::run(to, args).await),
     };
     result.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
 }
 
-fn run_client(command: impl Future<Output = Result<()>>) -> Result<()> {
+fn run_client(server: TargetArgs, command: impl AsyncFnOnce(&Target) -> Result<()>) -> Result<()> {
+    let target = server.target()?;
     // One worker drives the connection while this thread reads, checksums and writes.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()
         .build()
         .context("start the runtime")?;
-    let result = runtime.block_on(command);
+    let result = runtime.block_on(command(&target));
     // A read of an idle pipe cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     result

@@ -5,7 +5,7 @@ use super::{
     failure::Result,
     format::{Output, Row, brief},
 };
-use crate::{proto::*, transport::Address};
+use crate::{proto::*, transport::Target};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,8 +52,8 @@ enum State {
     Stopped = ReceiverState::Stopped as isize,
 }
 
-pub async fn run(address: &Address, Args { output, command }: Args) -> Result<()> {
-    let (client, format) = (Client::connect(address).await?, output.format);
+pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> {
+    let (client, format) = (Client::connect(target).await?, output.format);
     let mut receivers = client.receivers();
     match command {
         Command::List(Choice { link }) => {

@@ -21,10 +21,13 @@ pub struct Args {
     /// Where to serve gRPC: host:port or unix:PATH; may be repeated [default: 127.0.0.1:7420]
     #[arg(long, value_name = "ADDRESS", env = "TRIGGERD_LISTEN", value_delimiter = ',')]
     listen: Vec<Address>,
-    /// Where to serve /healthz, /readyz and /metrics [default: 127.0.0.1:7421, or nowhere with --listen]
+    /// Where to serve HTTP, with gRPC's TLS and users [default: 127.0.0.1:7421, or nowhere with --listen]
     #[arg(long, value_name = "ADDRESS", env = "TRIGGERD_HTTP_LISTEN")]
     http_listen: Option<Address>,
-    /// Serve gRPC beyond loopback, although there is no TLS or authentication
+    /// Where to serve only the probes and metrics, to anybody and without TLS
+    #[arg(long, value_name = "ADDRESS", env = "TRIGGERD_PROBES_LISTEN")]
+    probes_listen: Option<Address>,
+    /// Serve beyond loopback even without TLS or authentication
     #[arg(long)]
     allow_remote: bool,
     /// How to write the log [default: text]
@@ -41,12 +44,22 @@ pub fn run(args: Args) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let Args { config, data_dir, listen, http_listen, allow_remote, log_format, metrics } = args;
+    let Args {
+        config,
+        data_dir,
+        listen,
+        http_listen,
+        probes_listen,
+        allow_remote,
+        log_format,
+        metrics,
+    } = args;
     let options = server::Options {
         config,
         data_dir,
         listen,
         http_listen,
+        probes_listen,
         allow_remote,
         log_format,
         metrics,

@@ -1,6 +1,9 @@
 //! One consumer: lending messages to clients and taking them back.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{sync::Notify, time::Instant};
@@ -37,6 +40,8 @@ pub struct Consumer {
     /// It is stored, and never ends by itself.
     pub named: bool,
     pub lender: Lender,
+    /// The user who made an unnamed one.
+    pub(super) owner: OnceLock<String>,
     pub(super) ack_mode: AckMode,
     pub(super) receiver: Receiver,
     pub(super) budget: Budget,
@@ -97,6 +102,7 @@ impl Consumer {
             name: definition.name.clone(),
             named,
             lender: Lender::consumer(),
+            owner: OnceLock::new(),
             ack_mode,
             receiver,
             budget: context.budget.clone(),

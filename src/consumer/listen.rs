@@ -17,6 +17,7 @@ use super::{
     settle::Act,
 };
 use crate::{
+    access::Caller,
     error::{Error, Reason, Result, clip},
     message::{MAX_BATCH, dead_letter::Cause},
     proto::{DeadLetterReason, ListenRequest, ListenResponse, listen_response::Failure},
@@ -30,6 +31,7 @@ const MAX_UNCONFIRMED: usize = MAX_IN_FLIGHT;
 const FAILURES_IN_A_FRAME: usize = 5000;
 
 struct Listener {
+    caller: Caller,
     consumer: Arc<Consumer>,
     id: u64,
     state: Mutex<State>,
@@ -52,13 +54,15 @@ impl Consumers {
     /// Serves a Listen call whose first request is `first`.
     pub fn listen<R: Stream<Item = Result<ListenRequest>> + Send + Unpin + 'static>(
         self: &Arc<Self>,
+        caller: Caller,
         first: ListenRequest,
         rest: R,
     ) -> Result<impl Stream<Item = Result<ListenResponse>> + Send + use<R>> {
-        let consumer = self.get(&first.consumer).map_err(|error| error.at("consumer"))?;
+        let consumer = self.for_taker(&caller, &first.consumer)?;
         let listener = Arc::new(Listener {
             _call: consumer.begin_call(),
             consumer,
+            caller,
             id: rand::random(),
             state: Mutex::default(),
             changed: Notify::new(),
@@ -108,7 +112,7 @@ impl Listener {
                         continue;
                     };
                     for (ids, act) in self.accept(request)? {
-                        let results = consumers.act(&ids, &act);
+                        let results = consumers.act(&self.caller, &ids, &act);
                         let settles = !matches!(act, Act::Extend(_));
                         unconfirmed += ids.len();
                         answers.push_back(async move { (ids, results.await, settles) });

@@ -4,6 +4,7 @@ mod instance;
 mod ledger;
 mod listen;
 mod request;
+mod rights;
 mod settle;
 mod spec;
 mod stream;
@@ -16,9 +17,10 @@ use prost::Message as _;
 use rustc_hash::FxHashMap;
 use tokio_util::sync::CancellationToken;
 
-pub use self::{instance::Consumer, settle::Act};
+pub use self::{instance::Consumer, rights::check_maker, settle::Act};
 use self::{instance::MAX_IN_FLIGHT, spec::Spec};
 use crate::{
+    access::Caller,
     context::Context,
     definition::{self, check_etag, new_etag},
     durables::Taker,
@@ -111,12 +113,19 @@ impl Consumers {
         found.ok_or_else(|| definition::unknown("consumer", name))
     }
 
-    /// Up to `limit` consumers whose names sort after `after`.
-    pub fn list(&self, after: &str, limit: usize) -> Vec<proto::Consumer> {
+    /// The consumer that a request's `consumer` field names, if `caller` may take from it.
+    pub fn for_taker(&self, caller: &Caller, name: &str) -> Result<Arc<Consumer>> {
+        let found = self.get(name).and_then(|found| found.check_taker(caller).map(|()| found));
+        found.map_err(|error| error.at("consumer"))
+    }
+
+    /// Up to `limit` consumers that `caller` may see, whose names sort after `after`.
+    pub fn list(&self, caller: &Caller, after: &str, limit: usize) -> Vec<proto::Consumer> {
         let directory = self.directory.read();
         let following =
             directory.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
-        following.take(limit).map(|(_, consumer)| consumer.describe()).collect()
+        let visible = following.filter(|(_, consumer)| consumer.is_visible_to(caller));
+        visible.take(limit).map(|(_, consumer)| consumer.describe()).collect()
     }
 
     /// Each consumer with its status, and the counters of the unnamed ones that have ended.

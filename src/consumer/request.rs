@@ -6,6 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Consumer, Consumers};
 use crate::{
+    access::Caller,
     error::{Error, Reason, Result},
     message::{Destination, prepare, time},
     proto::{self, AckMode, RequestRequest, RequestResponse},
@@ -20,8 +21,9 @@ impl Consumers {
     /// counts the request.
     pub async fn request(
         self: &Arc<Self>,
+        caller: &Caller,
         request: RequestRequest,
-        caller: Option<TraceContext>,
+        trace: Option<TraceContext>,
         admitted: impl FnOnce(),
     ) -> Result<RequestResponse> {
         let connection = self.context.connections.get(&request.connection)?;
@@ -45,11 +47,12 @@ impl Consumers {
             ..Default::default()
         };
         let inbox: Arc<Consumer> = self.start_unnamed(definition, answered)?;
+        inbox.give_to(caller);
         inbox.receiver.attached().await?;
         let mut sending = self
             .context
             .producer
-            .send_for(caller.as_ref(), connection, &destination, vec![message])
+            .send_for(trace.as_ref(), connection, &destination, vec![message])
             .await?;
         admitted();
         sending.confirmation.await?;

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::{Consumer, Consumers, ledger::Fate};
 use crate::{
+    access::Caller,
     error::{Confirmation, Reason, Result},
     message::dead_letter::Cause,
     provider::Settlement,
@@ -31,13 +32,18 @@ struct Share {
 
 impl Consumers {
     /// Starts `act` on each delivery before it returns. The future gives each one's result.
-    pub fn act(&self, ack_ids: &[String], act: &Act) -> BoxFuture<'static, Vec<Result<()>>> {
+    pub fn act(
+        &self,
+        caller: &Caller,
+        ack_ids: &[String],
+        act: &Act,
+    ) -> BoxFuture<'static, Vec<Result<()>>> {
         let mut results = vec![Ok(()); ack_ids.len()];
         let mut shares: Vec<Share> = Vec::new();
         for (position, text) in ack_ids.iter().enumerate() {
             results[position] = text.parse().and_then(|id: AckId| {
                 if shares.last().is_none_or(|share| share.consumer.lender != id.lender) {
-                    let consumer = self.lender_of(id)?;
+                    let consumer = self.lender_of(caller, id)?;
                     shares.push(Share { consumer, positions: Vec::new(), numbers: Vec::new() });
                 }
                 if let Some(share) = shares.last_mut() {
@@ -65,13 +71,14 @@ impl Consumers {
         })
     }
 
-    /// The consumer that lent a delivery.
-    pub fn lender_of(&self, id: AckId) -> Result<Arc<Consumer>> {
+    /// The consumer that lent a delivery, if `caller` may take from it.
+    pub fn lender_of(&self, caller: &Caller, id: AckId) -> Result<Arc<Consumer>> {
         if id.lender.is_trigger() {
             let message = "this delivery is a trigger's; settle it with its invocation's outcome";
             return Err(Reason::WrongState.because(message));
         }
-        self.directory.read().by_lender.get(&id.lender).cloned().ok_or_else(stale)
+        let lender = self.directory.read().by_lender.get(&id.lender).cloned().ok_or_else(stale)?;
+        lender.check_taker(caller).map(|()| lender)
     }
 }
 

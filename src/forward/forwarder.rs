@@ -385,9 +385,9 @@ async fn open_route(agent: &Agent, far: &Far) -> Result<Box<dyn Route>> {
             connection: connection.clone(),
             sender,
         })),
-        Far::Peer { address, connection } => {
+        Far::Peer { target, connection } => {
             let hello = Hello { sender, connection: connection.clone() };
-            let (peer, exact) = ToPeer::open(address, hello).await?;
+            let (peer, exact) = ToPeer::open(target, hello).await?;
             let guarantee = if exact { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
             agent.desk.lock().status.set_guarantee(guarantee);
             Ok(Box::new(peer))

@@ -37,11 +37,12 @@ struct Inbox {
 }
 
 impl Agent {
-    /// Answers the frames that follow a sender's Hello.
+    /// Answers the frames that follow a sender's Hello. `user` is empty on a server without users.
     pub fn receive<S: Stream<Item = Result<Frame>> + Send + Unpin + 'static>(
         self: &Arc<Self>,
         connection: &Arc<Connection>,
-        sender: String,
+        user: &str,
+        mut sender: String,
         tasks: TaskTracker,
         frames: S,
     ) -> Result<impl Stream<Item = Result<Answer>> + use<S>> {
@@ -51,6 +52,10 @@ impl Agent {
         if self.desk.lock().record.sender == sender {
             let message = "this connection forwards to itself; give its url another server";
             return Err(Error::invalid("hello.sender", message));
+        }
+        if !user.is_empty() {
+            // Under another's name, a user could make that sender's messages look like repeats.
+            sender = Key::digest(&[user.as_bytes(), sender.as_bytes()]).to_string();
         }
         let ledger = self.site.senders.ledger(&self.site.local.provider, &sender);
         let connection = connection.for_sending().clone();

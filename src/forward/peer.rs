@@ -23,7 +23,7 @@ use crate::{
         forward_service_client::ForwardServiceClient,
         send_stream_request,
     },
-    transport::Address,
+    transport::Target,
 };
 
 const WELCOME_LIMIT: Duration = Duration::from_secs(20);
@@ -39,13 +39,10 @@ pub struct ToPeer {
 
 impl ToPeer {
     /// Also tells whether the far side drops every repeat.
-    pub async fn open(address: &Address, hello: Hello) -> Result<(Self, bool)> {
+    pub async fn open(target: &Target, hello: Hello) -> Result<(Self, bool)> {
         let opening = async {
-            let channel = address.endpoint()?.connect().await.map_err(|cause| {
-                let chain =
-                    std::iter::successors(Some(&cause as &dyn std::error::Error), |e| e.source());
-                broken(format!("{address}: {}", chain.last().unwrap_or(&cause)))
-            })?;
+            let unreachable = |cause| broken(format!("{}: {cause}", target.address));
+            let channel = target.connect().await.map_err(unreachable)?;
             let (requests, queued) = mpsc::channel(1);
             let mut client = ForwardServiceClient::new(channel);
             let call = client.forward(ReceiverStream::new(queued)).await;

@@ -25,7 +25,7 @@ use crate::{
         send_stream_request::{Frame, Open},
     },
     provider::{Backlog, Credit, Provider},
-    transport::Address,
+    transport::Target,
 };
 
 /// Where an agent forwards to.
@@ -33,7 +33,7 @@ pub enum Far {
     Broker(Arc<Connection>),
     /// A connection of another triggerd.
     Peer {
-        address: Address,
+        target: Target,
         connection: String,
     },
 }

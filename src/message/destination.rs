@@ -41,6 +41,12 @@ impl Destination {
         self.is_topic() && self.name().starts_with(REPLY_PREFIX)
     }
 
+    /// Whether [`Self::reply`] could have made this. Other reply topics stand for brokers' addresses.
+    pub fn is_random_reply(&self) -> bool {
+        let random = |rest: &str| rest.len() == 32 && rest.bytes().all(|b| b.is_ascii_hexdigit());
+        self.is_topic() && self.name().strip_prefix(REPLY_PREFIX).is_some_and(random)
+    }
+
     /// Reads a request's `destination` field.
     pub fn parse_field(text: &str) -> Result<Self> {
         text.parse().map_err(|error: Error| error.at("destination"))

@@ -28,6 +28,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Producer {
     budget: Budget,
+    /// Whose upload ids these are; empty for the server's own.
+    user: String,
 }
 
 /// A batch that the provider has taken.
@@ -53,7 +55,12 @@ struct Checked {
 
 impl Producer {
     pub fn new(budget: Budget) -> Self {
-        Self { budget }
+        Self { budget, user: String::new() }
+    }
+
+    /// A producer whose upload ids are that user's alone.
+    pub fn of_user(&self, user: &str) -> Self {
+        Self { budget: self.budget.clone(), user: user.to_owned() }
     }
 
     /// Checks a batch, waits for room in the budget, and hands the batch to the provider.

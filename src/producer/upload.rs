@@ -47,7 +47,8 @@ impl Producer {
         frames: impl Stream<Item = Result<Frame>> + Send + Unpin,
     ) -> Result<SendStreamResponse> {
         connection.check_takes_sends().map_err(|error| error.at("open"))?;
-        let (destination, spec) = plan(connection, open).map_err(|error| error.at("open"))?;
+        let (destination, spec) =
+            plan(connection, &self.user, open).map_err(|error| error.at("open"))?;
         let ceiling = match connection.check_retention(&destination) {
             Err(refusal) if spec.live => return Err(refusal.at("open.live")),
             allowed => allowed.err().map(|refusal| (spec.inline_limit as u64, refusal)),
@@ -103,7 +104,7 @@ impl Producer {
         connection: &Connection,
         upload_id: &str,
     ) -> Result<GetUploadResponse> {
-        let name = name(connection, upload_id)?;
+        let name = name(connection, &self.user, upload_id)?;
         let bodies = connection.bodies.as_ref().ok_or_else(|| {
             Reason::NotFound.because("this connection keeps no uploads; set its body_store")
         })?;
@@ -111,15 +112,15 @@ impl Producer {
     }
 }
 
-fn name(connection: &Connection, upload_id: &str) -> Result<UploadName> {
-    UploadName::new(&[&connection.name, &connection.broker], upload_id)
+fn name(connection: &Connection, user: &str, upload_id: &str) -> Result<UploadName> {
+    UploadName::new(&[&connection.name, &connection.broker, user], upload_id)
 }
 
-fn plan(connection: &Connection, open: Open) -> Result<(Destination, UploadSpec)> {
+fn plan(connection: &Connection, user: &str, open: Open) -> Result<(Destination, UploadSpec)> {
     let destination: Destination =
         open.destination.parse().map_err(|error: Error| error.at("destination"))?;
     let named = !open.upload_id.is_empty();
-    let name = named.then(|| name(connection, &open.upload_id)).transpose()?;
+    let name = named.then(|| name(connection, user, &open.upload_id)).transpose()?;
     let mut message = open.message.unwrap_or_default();
     if !message.body.is_empty() {
         return Err(Error::invalid("message.body", "send the body in chunks, after Open"));

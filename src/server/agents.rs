@@ -60,7 +60,7 @@ pub async fn open(
             opened.providers.push(log.clone());
             opened.stores.push(bodies.clone());
             locks.push(lock);
-            let far = far(wanted, connection).map_err(place)?;
+            let far = far(wanted, connection).map_err(|e| e.at(format!("connections.{name}")))?;
             let outgoing = Outgoing { far, log, bodies, directory: home.display().to_string() };
             agent.attach(outgoing, connection).await?;
         }
@@ -74,11 +74,12 @@ fn far(wanted: &ConnectionConfig, connection: &Connection) -> Result<Far> {
         _ if connection.transacted => {
             let message = "a stored send cannot be part of the broker's transaction; use two \
                            connections";
-            Err(Reason::Unsupported.because(message))
+            Err(Reason::Unsupported.because(message).at("forward"))
         }
-        BrokerUrl::Triggerd { address, connection } => {
-            Ok(Far::Peer { address: address.clone(), connection: connection.clone() })
-        }
+        BrokerUrl::Triggerd { address, secure, connection } => Ok(Far::Peer {
+            target: wanted.target(address, *secure)?,
+            connection: connection.clone(),
+        }),
         _ => Ok(Far::Broker(Arc::new(connection.clone()))),
     }
 }

@@ -13,12 +13,16 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use regex::{Captures, Regex};
 use serde::{Deserialize, Deserializer, de};
 
-use super::connection_config::ConnectionConfig;
+use super::{
+    connection_config::{ConnectionConfig, TlsConfig},
+    security_config::{ServerTlsConfig, SocketAccess, UserConfig},
+};
 use crate::{
+    access::{User, UserName},
     error::{Error, Reason, Result},
     message::check_name,
     telemetry::LogFormat,
@@ -35,7 +39,13 @@ pub struct Config {
     pub data_dir: Option<Text<PathBuf>>,
     pub listen: Option<Text<Addresses>>,
     pub http_listen: Option<Text<Address>>,
+    pub probes_listen: Option<Text<Address>>,
     pub allow_remote: bool,
+    pub socket_access: Option<Text<SocketAccess>>,
+    pub tls: Option<ServerTlsConfig>,
+    /// An empty section lets nobody in.
+    #[serde(deserialize_with = "present")]
+    pub users: Option<BTreeMap<Text<UserName>, UserConfig>>,
     /// No other server runs this one's triggers, so its own joins and history are enough.
     pub single_replica: bool,
     pub memory_budget: Option<Text<MemoryBudget>>,
@@ -56,6 +66,7 @@ pub struct ServiceConfig {
     pub max_in_flight: Option<NonZeroU32>,
     #[serde(default, deserialize_with = "or_empty")]
     pub headers: HashMap<Text<HeaderName>, Text<HeaderValue>>,
+    tls: Option<TlsConfig>,
     /// The execute users that may call it; anyone if absent.
     #[serde(default, deserialize_with = "present")]
     pub allow: Option<Vec<String>>,
@@ -84,6 +95,12 @@ impl Config {
             .map_err(|cause| Reason::InvalidArgument.because(format!("{name}: {cause}")))?;
         let mut config = config.unwrap_or_default();
         let files = config.connections.values_mut().flat_map(ConnectionConfig::paths);
+        let of_services = config.services.values_mut().flat_map(|service| &mut service.tls);
+        let of_users = config.users.iter_mut().flatten().flat_map(|(_, user)| &mut user.token_file);
+        let files = files
+            .chain(of_services.flat_map(TlsConfig::paths).flatten())
+            .chain(of_users)
+            .chain(config.tls.iter_mut().flat_map(ServerTlsConfig::paths));
         for Text(file) in files.chain(&mut config.data_dir) {
             *file = path.with_file_name(&file);
         }
@@ -95,22 +112,44 @@ impl Config {
                     format!("{name}: services.{service} has settings for an endpoint but no url");
                 return Err(Reason::InvalidArgument.because(message));
             }
+            if settings.tls.is_some() && !settings.url.as_ref().is_some_and(|url| url.0.secure) {
+                let message =
+                    format!("{name}: services.{service} has tls but no https:// or grpcs:// url");
+                return Err(Reason::InvalidArgument.because(message));
+            }
         }
         Ok(config)
     }
 
-    pub fn endpoints(&self) -> impl Iterator<Item = Endpoint> {
-        self.services.iter().filter_map(|(Text(Name(service)), settings)| {
+    pub fn endpoints(&self) -> Result<Vec<Endpoint>> {
+        let mut endpoints = Vec::new();
+        for (Text(Name(service)), settings) in &self.services {
+            let Some(Text(url)) = settings.url.clone() else { continue };
             let headers =
                 settings.headers.iter().map(|(name, value)| (name.0.clone(), value.0.clone()));
-            Some(Endpoint {
+            let mut headers: HeaderMap = headers.collect();
+            headers.values_mut().for_each(|value| value.set_sensitive(true));
+            let tls = settings.tls.as_ref().map(TlsConfig::files).transpose();
+            endpoints.push(Endpoint {
                 service: service.as_str().into(),
-                url: settings.url.clone()?.0,
+                url,
                 max_in_flight: settings.max_in_flight.map_or(DEFAULT_IN_FLIGHT, NonZeroU32::get)
                     as usize,
-                headers: headers.collect(),
-            })
-        })
+                headers,
+                tls: tls.map_err(|e| e.at(format!("services.{service}")))?.unwrap_or_default(),
+            });
+        }
+        Ok(endpoints)
+    }
+
+    /// `None` if anybody may do anything.
+    pub fn users(&self) -> Result<Option<Vec<User>>> {
+        let checks_certificates =
+            self.tls.as_ref().is_some_and(|tls| tls.files().client_ca.is_some());
+        let all = |users: &BTreeMap<Text<UserName>, UserConfig>| {
+            users.iter().map(|(name, user)| user.user(&name.0, checks_certificates)).collect()
+        };
+        self.users.as_ref().map(all).transpose()
     }
 
     pub fn drain_timeout(&self) -> Duration {
@@ -139,7 +178,7 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
 }
 
 /// A section whose entries are all commented out is null to YAML.
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     section: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(section).map(Option::unwrap_or_default)

@@ -13,12 +13,13 @@ use super::{
     source_config::{HeartbeatConfig, SOURCES, SourceKind},
 };
 use crate::{
+    access::{Token, TokenSource},
     error::{Error, Result},
     provider::{
         registry,
         remote::{Settings, TlsFiles},
     },
-    transport::Address,
+    transport::{Address, Target},
 };
 
 const DEFAULT_PORT: u16 = 7420;
@@ -47,6 +48,10 @@ pub struct ConnectionConfig {
     forward: Option<ForwardConfig>,
     username: Option<Text<String>>,
     password: Option<Text<String>>,
+    token: Option<Text<Token>>,
+    token_file: Option<Text<PathBuf>>,
+    #[serde(default)]
+    allow_clear_token: bool,
     tls: Option<TlsConfig>,
     create: Option<bool>,
     lease: Option<Text<humantime::Duration>>,
@@ -72,6 +77,7 @@ pub enum BrokerUrl {
     /// A connection of another server.
     Triggerd {
         address: Address,
+        secure: bool,
         connection: String,
     },
 }
@@ -86,7 +92,8 @@ impl ConnectionConfig {
     pub fn paths(&mut self) -> impl Iterator<Item = &mut Text<PathBuf>> {
         let tls =
             self.tls.iter_mut().chain(self.body_store.iter_mut().flat_map(|store| &mut store.tls));
-        tls.flat_map(|tls| [&mut tls.ca_file, &mut tls.cert_file, &mut tls.key_file])
+        tls.flat_map(TlsConfig::paths)
+            .chain([&mut self.token_file])
             .chain(self.forward.iter_mut().map(|forward| &mut forward.paging_directory))
             .flatten()
     }
@@ -97,11 +104,27 @@ impl ConnectionConfig {
         self.forward.clone().or_else(|| needed.then(ForwardConfig::default))
     }
 
+    /// The way to another triggerd.
+    pub fn target(&self, address: &Address, secure: bool) -> Result<Target> {
+        if self.token.is_some() && self.token_file.is_some() {
+            return Err(Error::invalid("token", "give a token or a token_file, not both"));
+        }
+        let files = self.tls.as_ref().map(TlsConfig::files).transpose()?;
+        let given = self.token.clone().map(|token| TokenSource::Given(token.0));
+        let token = given.or(self.token_file.clone().map(|path| TokenSource::File(path.0)));
+        let tls = secure.then(|| files.unwrap_or_default());
+        Target::new(address.clone(), tls, token, self.allow_clear_token)
+    }
+
     /// `None` for all but a broker on a network.
     pub fn settings(&self) -> Result<Option<Settings>> {
         match &self.url.0 {
             BrokerUrl::Remote(url) => self.check_only(BROKER_KEYS).and(self.to(url).map(Some)),
             BrokerUrl::Source(kind, _) => self.check_only(kind.keys).map(|()| None),
+            BrokerUrl::Triggerd { secure, .. } => {
+                let varying = if *secure { "tls" } else { "allow_clear_token" };
+                self.check_only(&["forward", "token", "token_file", varying]).map(|()| None)
+            }
             _ => self.check_only(&["forward"]).map(|()| None),
         }
     }
@@ -134,6 +157,9 @@ impl ConnectionConfig {
             ("forward", self.forward.is_some()),
             ("username", self.username.is_some()),
             ("password", self.password.is_some()),
+            ("token", self.token.is_some()),
+            ("token_file", self.token_file.is_some()),
+            ("allow_clear_token", self.allow_clear_token),
             ("tls", self.tls.is_some()),
             ("create", self.create == Some(false)),
             ("lease", self.lease.is_some()),
@@ -150,6 +176,10 @@ impl ConnectionConfig {
 }
 
 impl TlsConfig {
+    pub fn paths(&mut self) -> [&mut Option<Text<PathBuf>>; 3] {
+        [&mut self.ca_file, &mut self.cert_file, &mut self.key_file]
+    }
+
     pub fn files(&self) -> Result<TlsFiles> {
         let [ca, chain, key] = [&self.ca_file, &self.cert_file, &self.key_file]
             .map(|path| path.clone().map(|path| path.0));
@@ -172,7 +202,11 @@ impl BrokerUrl {
         let address = format!("{host}:{}", url.port().unwrap_or(DEFAULT_PORT));
         let address =
             address.parse().map_err(|_| "its host is no name in ASCII, nor an IP address")?;
-        Ok(Self::Triggerd { address, connection: settings.path() })
+        Ok(Self::Triggerd {
+            address,
+            secure: url.scheme() == "triggerds",
+            connection: settings.path(),
+        })
     }
 }
 
@@ -185,7 +219,7 @@ impl FromStr for BrokerUrl {
             return Ok(Self::Embedded);
         }
         let url = Url::parse(text).map_err(|cause| format!("this is not a URL: {cause}"))?;
-        if url.scheme() == "triggerd" {
+        if matches!(url.scheme(), "triggerd" | "triggerds") {
             return Self::triggerd(&url);
         }
         if let Some(kind) = SOURCES.iter().find(|kind| kind.schemes.contains(&url.scheme())) {

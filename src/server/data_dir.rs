@@ -1,8 +1,9 @@
 //! The data directory, which one server has at a time.
 
 use std::{
-    fs::{DirBuilder, File, TryLockError},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -35,7 +36,16 @@ impl DataDir {
             .open(path.join("lock"))
             .map_err(failed)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
+            Ok(()) => {
+                // A Kubernetes volume with fsGroup is root's, and each mount opens all that is in
+                // it to the group. There it is the directories inside that keep others out.
+                let inside = fs::read_dir(&path).map_err(failed)?.flatten();
+                let ours = inside.filter(|entry| is_ours(&entry.file_name().to_string_lossy()));
+                for own in ours.map(|entry| entry.path()).chain([path.clone()]) {
+                    make_private(&own).map_err(failed)?;
+                }
+                Ok(Self { path, _lock: lock })
+            }
             Err(TryLockError::WouldBlock) => Err(Reason::WrongState.because(format!(
                 "the data directory {shown} is locked: another triggerd is using it; stop that \
                  one, or give another --data-dir"
@@ -63,4 +73,20 @@ impl DataDir {
     pub fn state(&self) -> PathBuf {
         self.path.join("state")
     }
+}
+
+fn is_ours(name: &str) -> bool {
+    ["broker", "bodies", "state"].contains(&name) || name.starts_with("source-")
+}
+
+/// Shuts others out of a directory, if it is this user's and not one for all such as /tmp.
+fn make_private(path: &Path) -> io::Result<()> {
+    const OTHERS: u32 = 0o077;
+    const STICKY: u32 = 0o1000;
+    let Ok(found) = fs::metadata(path) else { return Ok(()) };
+    let own = found.uid() == rustix::process::geteuid().as_raw() && found.mode() & STICKY == 0;
+    if own && found.mode() & OTHERS != 0 {
+        fs::set_permissions(path, Permissions::from_mode(found.mode() & !OTHERS))?;
+    }
+    Ok(())
 }

@@ -1,23 +1,31 @@
 //! The sockets that the server listens on.
 
 use std::{
-    fs, io,
-    os::unix::fs::FileTypeExt,
+    fs::{self, Permissions},
+    io,
+    net::SocketAddr,
+    os::unix::fs::{FileTypeExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use axum::serve::ListenerExt;
-use futures_util::{Stream, stream};
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use axum::{
+    extract::connect_info::Connected,
+    serve::{self, IncomingStream},
+};
+use futures_util::stream;
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::Server};
 use tower::util::{MapRequestLayer, MapResponseLayer};
 
+use super::{handshakes::Handshakes, security_config::SocketAccess, socket::Socket};
 use crate::{
+    access::Peer,
     api,
     budget::Budget,
     error::{Error, Reason, Result},
+    tls::{self, ServerTls},
     transport::{Address, FRAME_BYTES},
 };
 
@@ -28,9 +36,20 @@ const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 const MAX_CALLS_A_CONNECTION: u32 = 4096;
 /// Finds dead clients, which would otherwise keep their deliveries.
 const KEEPALIVE: Duration = Duration::from_secs(20);
+const UNIX_BACKLOG: u32 = 1024;
+
+/// How a listener is protected.
+pub struct Door {
+    /// For TCP only.
+    pub tls: Option<ServerTls>,
+    /// What it has that confines it to loopback, such as "no TLS".
+    pub lacks: Option<&'static str>,
+    pub sockets: SocketAccess,
+}
 
 pub enum Listener {
     Tcp(TcpListener),
+    Tls(TcpListener, Handshakes),
     Unix(UnixListener, SocketFile),
 }
 
@@ -38,32 +57,52 @@ pub enum Listener {
 pub struct SocketFile(PathBuf);
 
 impl Listener {
-    pub async fn bind(address: &Address, allow_remote: bool) -> Result<Self> {
+    pub async fn bind(address: &Address, door: &Door, protocol: &'static [u8]) -> Result<Self> {
         let failed =
             |cause| Error::io(Reason::InvalidArgument, format!("listen on {address}"), &cause);
         match address {
             Address::Tcp(authority) => {
                 let resolved: Vec<_> =
                     tokio::net::lookup_host(authority).await.map_err(failed)?.collect();
-                if !allow_remote && resolved.iter().any(|address| !address.ip().is_loopback()) {
+                let remote = resolved.iter().any(|address| !address.ip().is_loopback());
+                if let Some(lacks) = door.lacks.filter(|_| remote) {
                     return Err(Reason::PermissionDenied.because(format!(
-                        "{address} can be reached from other machines, and the server has no TLS \
-                         or authentication; listen on loopback, or pass --allow-remote"
+                        "{address} can be reached from other machines, and the server has \
+                         {lacks}; configure tls and users, listen on loopback (--probes-listen \
+                         exposes the probes alone), or pass --allow-remote"
                     )));
                 }
-                Ok(Self::Tcp(TcpListener::bind(&resolved[..]).await.map_err(failed)?))
+                let listener = TcpListener::bind(&resolved[..]).await.map_err(failed)?;
+                Ok(match door.tls.clone() {
+                    Some(tls) => Self::Tls(listener, Handshakes::new(tls, protocol)),
+                    None => Self::Tcp(listener),
+                })
             }
-            Address::Unix(path) => {
-                remove_if_stale(path).await.map_err(failed)?;
-                Ok(Self::Unix(UnixListener::bind(path).map_err(failed)?, SocketFile(path.clone())))
-            }
+            Address::Unix(path) => Self::bind_unix(path, door.sockets).await.map_err(failed),
         }
+    }
+
+    pub async fn for_http(address: Option<Address>, door: &Door) -> Result<Option<Self>> {
+        let Some(address) = address else { return Ok(None) };
+        Self::bind(&address, door, tls::HTTP1).await.map(Some)
+    }
+
+    async fn bind_unix(path: &Path, SocketAccess(mode): SocketAccess) -> io::Result<Self> {
+        remove_if_stale(path).await?;
+        let socket = UnixSocket::new_stream()?;
+        socket.bind(path)?;
+        let file = SocketFile(path.to_owned());
+        // Before it listens, so that nobody gets in under the default mode.
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+        Ok(Self::Unix(socket.listen(UNIX_BACKLOG)?, file))
     }
 
     /// With the port that the system chose, if 0 was asked for.
     pub fn address(&self) -> String {
         match self {
-            Self::Tcp(listener) => listener.local_addr().map(|a| a.to_string()).unwrap_or_default(),
+            Self::Tcp(listener) | Self::Tls(listener, _) => {
+                listener.local_addr().map(|a| a.to_string()).unwrap_or_default()
+            }
             Self::Unix(_, file) => Address::Unix(file.0.clone()).to_string(),
         }
     }
@@ -71,6 +110,7 @@ impl Listener {
     pub async fn serve_grpc(
         self,
         routes: Routes,
+        guard: api::Guard,
         budget: Budget,
         intake: api::Intake,
         stop: CancellationToken,
@@ -84,41 +124,67 @@ impl Listener {
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
             .layer(tower::layer::layer_fn(api::CountCalls))
+            .layer(guard)
             .layer(MapRequestLayer::new(move |request| intake.count(request)))
             .layer(MapResponseLayer::new(meter))
             .add_routes(routes);
-        let served = match self {
-            Self::Tcp(listener) => {
-                // Without this, small responses wait for the client's acknowledgement.
-                let prompt = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-                router.serve_with_incoming_shutdown(incoming(prompt), stop.cancelled()).await
-            }
-            Self::Unix(listener, _file) => {
-                router.serve_with_incoming_shutdown(incoming(listener), stop.cancelled()).await
-            }
-        };
-        if let Err(cause) = served {
+        let incoming = stream::unfold(self, async |mut listener| {
+            Some((io::Result::Ok(serve::Listener::accept(&mut listener).await.0), listener))
+        });
+        if let Err(cause) = router.serve_with_incoming_shutdown(incoming, stop.cancelled()).await {
             tracing::error!(%cause, "the gRPC listener failed");
         }
     }
 
     pub async fn serve_http(self, router: axum::Router, stop: CancellationToken) {
-        let stop = stop.cancelled_owned();
-        let served = match self {
-            Self::Tcp(listener) => axum::serve(listener, router).with_graceful_shutdown(stop).await,
-            Self::Unix(listener, _file) => {
-                axum::serve(listener, router).with_graceful_shutdown(stop).await
-            }
-        };
-        if let Err(cause) = served {
+        let serving = axum::serve(self, router.into_make_service_with_connect_info::<Peer>());
+        if let Err(cause) = serving.with_graceful_shutdown(stop.cancelled_owned()).await {
             tracing::error!(%cause, "the HTTP listener failed");
         }
     }
 }
 
 /// Accepts through axum, which pauses instead of spinning when file descriptors run out.
-fn incoming<L: axum::serve::Listener>(listener: L) -> impl Stream<Item = io::Result<L::Io>> {
-    stream::unfold(listener, async |mut listener| Some((Ok(listener.accept().await.0), listener)))
+impl serve::Listener for Listener {
+    type Io = Socket;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (Socket, ()) {
+        let socket = match self {
+            Self::Tcp(listener) => {
+                let (io, from) = accept_tcp(listener).await;
+                Socket { io: Box::new(io), peer: Peer::new(Some(from), None) }
+            }
+            Self::Tls(listener, handshakes) => loop {
+                tokio::select! {
+                    Some(socket) = handshakes.next() => break socket,
+                    (io, from) = accept_tcp(listener) => handshakes.begin(io, from),
+                }
+            },
+            Self::Unix(listener, _) => {
+                let (io, _) = serve::Listener::accept(listener).await;
+                Socket { io: Box::new(io), peer: Peer::default() }
+            }
+        };
+        (socket, ())
+    }
+
+    fn local_addr(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Connected<IncomingStream<'_, Listener>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
+        stream.io().peer.clone()
+    }
+}
+
+async fn accept_tcp(listener: &mut TcpListener) -> (TcpStream, SocketAddr) {
+    let (socket, from) = serve::Listener::accept(listener).await;
+    // Without this, small responses wait for the client's acknowledgement.
+    let _ = socket.set_nodelay(true);
+    (socket, from)
 }
 
 /// A killed server leaves its socket file behind.

@@ -7,8 +7,12 @@ mod connection_store;
 mod connections;
 mod data_dir;
 mod forward_config;
+mod handshakes;
 mod listener;
 mod parts;
+mod security;
+mod security_config;
+mod socket;
 mod source_config;
 
 use std::{path::PathBuf, time::Duration};
@@ -18,11 +22,18 @@ use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 
-use self::{config::Config, data_dir::DataDir, listener::Listener, parts::Parts};
+use self::{
+    config::Config,
+    data_dir::DataDir,
+    listener::{Door, Listener},
+    parts::Parts,
+    security::Security,
+};
 use crate::{
-    api::{self, probes::Probes},
+    api::{self, Guard, probes::Probes},
     error::Result,
     telemetry::{LogFormat, Telemetry},
+    tls,
     transport::{Address, DEFAULT_ADDRESS},
 };
 
@@ -38,6 +49,7 @@ pub struct Options {
     pub data_dir: Option<PathBuf>,
     pub listen: Vec<Address>,
     pub http_listen: Option<Address>,
+    pub probes_listen: Option<Address>,
     pub allow_remote: bool,
     pub log_format: Option<LogFormat>,
     pub metrics: Option<bool>,
@@ -60,24 +72,32 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
     if listen.is_none() && http_listen.is_none() {
         http_listen = Some(DEFAULT_HTTP_ADDRESS.parse()?);
     }
+    let probes_listen =
+        options.probes_listen.or(config.probes_listen.take().map(|address| address.0));
+    let calls_stopped = CancellationToken::new();
+    let allow_remote = options.allow_remote || config.allow_remote;
+    let security = Security::open(&config, allow_remote, calls_stopped.clone()).await?;
     let mut listeners = Vec::new();
     for address in listen.unwrap_or(vec![DEFAULT_ADDRESS.parse()?]) {
-        listeners
-            .push(Listener::bind(&address, options.allow_remote || config.allow_remote).await?);
+        listeners.push(Listener::bind(&address, &security.door, tls::HTTP2).await?);
     }
-    // The probes tell nothing secret, and the kubelet calls them from outside the pod.
-    let http = match &http_listen {
-        Some(address) => Some(Listener::bind(address, true).await?),
-        None => None,
-    };
+    let http = Listener::for_http(http_listen, &security.door).await?;
+    // The kubelet and Prometheus call from outside the pod, and have no credentials.
+    let open_door = Door { tls: None, lacks: None, ..security.door };
+    let probes_only = Listener::for_http(probes_listen, &open_door).await?;
 
     let (draining, stopped) = (CancellationToken::new(), CancellationToken::new());
     let (probes, mut serving) = (Probes::new(draining.clone()), JoinSet::new());
-    if let Some(listener) = http {
-        tracing::info!(address = %listener.address(), "serving HTTP");
+    let guard = Guard(security.users.clone());
+    if let Some(listener) = probes_only {
+        tracing::info!(address = %listener.address(), "serving probes");
         serving.spawn(listener.serve_http(probes.router(), stopped.clone()));
     }
-    let parts = Parts::open(&config, &data_dir).await?;
+    if let Some(listener) = http {
+        tracing::info!(address = %listener.address(), "serving HTTP");
+        serving.spawn(listener.serve_http(probes.router().layer(guard.clone()), stopped.clone()));
+    }
+    let parts = Parts::open(&config, &data_dir, calls_stopped).await?;
     let (routes, health) = parts.api.clone().routes()?;
     api::report_health(&health, ServingStatus::Serving).await;
     probes.set_started(&parts.api, data_dir.path());
@@ -86,6 +106,7 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         tracing::info!(address = %listener.address(), "serving gRPC");
         serving.spawn(listener.serve_grpc(
             routes.clone(),
+            guard.clone(),
             parts.api.context.budget.clone(),
             intake.clone(),
             parts.api.stopped.clone(),

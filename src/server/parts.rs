@@ -44,7 +44,8 @@ pub struct Parts {
 
 impl Parts {
     /// Opens the stores, which blocks, and starts the stored consumers and triggers.
-    pub async fn open(config: &Config, dir: &DataDir) -> Result<Self> {
+    pub async fn open(config: &Config, dir: &DataDir, stopped: CancellationToken) -> Result<Self> {
+        let endpoints = config.endpoints()?;
         let budget = Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |b| b.0.0));
         let state = Arc::new(Local::open(&dir.state())?);
         let mut opened = connections::open(config, dir, state.clone(), &budget)?;
@@ -71,9 +72,9 @@ impl Parts {
             triggers: Triggers::load(context.clone(), services).await?,
             agents: Arc::new(agents),
             context,
-            stopped: CancellationToken::new(),
+            stopped,
         };
-        for endpoint in config.endpoints() {
+        for endpoint in endpoints {
             let serving = endpoint.run(api.triggers.clone());
             api.context.tasks.spawn(api.stopped.clone().run_until_cancelled_owned(serving));
         }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{engine::Feed, plan::Plan, record::Record, service::Services};
 use crate::{
-    error::{Error, Result, clip},
+    error::{Error, Result, clip, headline},
     message::{dead_letter, time},
     proto::{self, ReceiverState, TriggerCounters, TriggerStatus},
     receiver::{Lender, stream::Loan},
@@ -52,6 +52,8 @@ pub enum Command {
     Lend(u64, oneshot::Sender<Result<Loan>>),
     /// Restarts the handler timeout of the delivery with this number.
     Extend(u64, Option<Duration>, oneshot::Sender<Result<()>>),
+    /// Asks which service has the delivery with this number.
+    Service(u64, oneshot::Sender<Result<Arc<str>>>),
     /// The service has read more of the delivery with this number.
     Reading(u64),
 }
@@ -135,7 +137,7 @@ impl Handle {
             pending: view.pending as u32,
             throttled_concurrency: self.services.throttled(view.plan.concurrency) as u32,
             counters: Some(counters),
-            last_error: last_error.unwrap_or_default(),
+            last_error: headline(&last_error.unwrap_or_default()).to_owned(),
             last_error_time: last_error_time.map(time::timestamp),
             dead_letter_queue: dead_letter::queue_of_trigger(&view.plan.name).to_string(),
             // The replay queue's receiver comes last, and is not one of the sources.

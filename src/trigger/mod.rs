@@ -10,6 +10,7 @@ mod join;
 mod plan;
 mod record;
 mod retry;
+mod rights;
 mod schedule;
 pub mod service;
 mod target;
@@ -26,7 +27,11 @@ use prost::Message as _;
 use rustc_hash::FxHashMap;
 use tokio_util::sync::CancellationToken;
 
-pub use self::{dead_letters::Choice, record::Order};
+pub use self::{
+    dead_letters::Choice,
+    record::Order,
+    rights::{check_author, check_sources},
+};
 use self::{
     handle::{Command, Handle},
     plan::Plan,
@@ -34,6 +39,7 @@ use self::{
     service::Services,
 };
 use crate::{
+    access::{Caller, Right, Thing},
     context::Context,
     definition::{self, check_etag, new_etag},
     durables::Taker,
@@ -154,8 +160,15 @@ impl Triggers {
         Ok(self.handle(name)?.describe())
     }
 
-    /// Up to `limit` triggers whose names sort after `after`; of `package`, unless it is empty.
-    pub fn list(&self, package: &str, after: &str, limit: usize) -> Vec<proto::Trigger> {
+    /// Up to `limit` triggers that `caller` may see, whose names sort after `after`; of `package`,
+    /// unless it is empty.
+    pub fn list(
+        &self,
+        caller: &Caller,
+        package: &str,
+        after: &str,
+        limit: usize,
+    ) -> Vec<proto::Trigger> {
         let directory = self.directory.read();
         let following =
             directory.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
@@ -163,6 +176,7 @@ impl Triggers {
             package.is_empty() || handle.view.lock().record.trigger.package == package
         };
         following
+            .filter(|(name, _)| caller.may(Right::Read, Thing::Trigger(name)))
             .map(|(_, handle)| handle)
             .filter(listed)
             .take(limit)

@@ -1,6 +1,10 @@
 //! The configuration file.
 
-use std::fs;
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::Stdio,
+};
 
 use triggerd::proto::*;
 
@@ -9,9 +13,14 @@ use crate::harness::*;
 /// What the server says when it refuses to start with `yaml`.
 pub fn complaint(server: &Server, yaml: &str) -> String {
     fs::write(server.dir.path().join("config.yaml"), yaml).unwrap();
-    let output = server.serve_command().env("SECRET", "hunter2").output().unwrap();
-    assert!(!output.status.success());
-    String::from_utf8(output.stderr).unwrap()
+    let mut command = server.serve_command();
+    let mut child = command.env("SECRET", "hunter2").stderr(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let said: Vec<_> = lines.take_while(|line| !line.contains("serving gRPC")).collect();
+    // It has ended by now, unless it took the file.
+    child.kill().unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(1), "{yaml}: {said:?}");
+    said.join("\n")
 }
 
 async fn connections(server: &Server) -> Vec<(String, bool)> {
@@ -21,8 +30,7 @@ async fn connections(server: &Server) -> Vec<(String, bool)> {
 
 #[tokio::test]
 async fn a_fault_is_named_with_its_line_and_no_secret() {
-    // A running server makes a configuration that is wrongly accepted fail too, instead of hang.
-    let server = Server::start().await;
+    let server = Server::unstarted("");
     for (yaml, expected) in [
         ("# comment\n\nlisten_on: x\n", ["listen_on", "line 3"]),
         (

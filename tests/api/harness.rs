@@ -28,6 +28,8 @@ use triggerd::{
     },
 };
 
+use crate::pki::{Authority, MUTUAL_TLS, Pair, tls_channel};
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_triggerd");
 pub const BROKER_VARIABLE: &str = "TRIGGERD_TEST_CONNECTION";
 /// Only a failing test waits this long.
@@ -60,12 +62,40 @@ impl Server {
     }
 
     pub async fn with_config(yaml: &str) -> Self {
+        let mut server = Self::unstarted(yaml);
+        server.boot().await;
+        server
+    }
+
+    /// It takes only clients with a certificate of `authority`. Its own clients show `cn:client`.
+    pub async fn with_mutual_tls(authority: &Authority, yaml: &str) -> Self {
+        let mut server = Self::unstarted(&format!("{MUTUAL_TLS}\n{yaml}"));
+        authority.equip(server.dir.path(), &server.address);
+        server.boot().await;
+        server
+    }
+
+    /// For a test that has files to write before `boot`.
+    pub fn unstarted(yaml: &str) -> Self {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("config.yaml"), yaml).unwrap();
         let address = free_address();
-        let mut server = Self { channel: stock_channel(&address), address, dir, child: None };
-        server.boot().await;
-        server
+        Self { channel: stock_channel(&address), address, dir, child: None }
+    }
+
+    /// Only this server's clients, calling through `channel`.
+    pub fn through(&self, channel: Channel) -> Self {
+        Self { address: self.address.clone(), dir: TempDir::new().unwrap(), child: None, channel }
+    }
+
+    /// A connection of its own, with TLS if an authority has equipped the server.
+    pub fn new_channel(&self) -> Channel {
+        let dir = self.dir.path();
+        if !dir.join("client.pem").exists() {
+            return stock_channel(&self.address);
+        }
+        let ca = fs::read_to_string(dir.join("ca.pem")).unwrap();
+        tls_channel(&self.address, &ca, Some(&Pair::read(dir, "client")))
     }
 
     pub fn data_dir(&self) -> PathBuf {
@@ -94,7 +124,7 @@ impl Server {
             self.log().contains("serving gRPC").then_some(())
         })
         .await;
-        self.channel = stock_channel(&self.address);
+        self.channel = self.new_channel();
     }
 
     /// `kill -9`.

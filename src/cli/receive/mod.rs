@@ -14,7 +14,7 @@ use super::{
     framing::Framing,
     signals::Signals,
 };
-use crate::{message::Destination, transport::Address};
+use crate::{message::Destination, transport::Target};
 
 /// How long leaving waits for a server that does not answer. Its leases tidy up in the end.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,8 +65,8 @@ impl Args {
     }
 }
 
-pub async fn run(address: &Address, args: Args) -> Result<()> {
-    let client = Client::connect(address).await?;
+pub async fn run(target: &Target, args: Args) -> Result<()> {
+    let client = Client::connect(target).await?;
     let (output, earlier) = Output::open(&args).await?;
     let mut signals = Signals::catch()?;
     let taker = Taker::new(&client, &args);

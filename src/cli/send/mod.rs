@@ -19,7 +19,7 @@ use super::{
 use crate::{
     message::{Destination, Message},
     proto::SendRequest,
-    transport::Address,
+    transport::Target,
 };
 
 #[derive(clap::Args)]
@@ -51,7 +51,7 @@ pub struct Args {
     headers: Headers,
 }
 
-pub async fn run(address: &Address, mut args: Args) -> Result<()> {
+pub async fn run(target: &Target, mut args: Args) -> Result<()> {
     if args.files.len() > 1 && (args.upload_id.is_some() || args.headers.id.is_some()) {
         return Err("--id and --upload-id name one message; give one file".into());
     }
@@ -60,7 +60,7 @@ pub async fn run(address: &Address, mut args: Args) -> Result<()> {
     }
     // A mistyped name should not leave half of the files sent.
     args.files.iter().try_for_each(|path| Input::check(path))?;
-    let client = Client::connect(address).await?;
+    let client = Client::connect(target).await?;
     if let Some(text) = &args.body {
         return send_whole(&client, &args, Bytes::copy_from_slice(text.as_bytes())).await;
     }

@@ -22,7 +22,7 @@ use crate::{
         ResumeTriggerRequest, SuspendTriggerRequest, Throttle, Trigger, UpdateThrottleRequest,
         UpdateTriggerRequest, WatchTriggersRequest,
     },
-    transport::Address,
+    transport::Target,
 };
 
 #[derive(clap::Args)]
@@ -121,9 +121,9 @@ struct ThrottleArgs {
     percent: Option<u32>,
 }
 
-pub async fn run(address: &Address, Args { output, command }: Args) -> Result<()> {
+pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> {
     let format = output.format;
-    let client = Client::connect(address).await?;
+    let client = Client::connect(target).await?;
     let mut triggers = client.triggers();
     let changed = match command {
         Command::Create { settings, template, disabled } => {

@@ -25,7 +25,7 @@ use crate::{
         Invocation, WorkRequest,
         work_request::{Attach, Drain, Frame, Outcomes},
     },
-    transport::Address,
+    transport::Target,
 };
 
 /// How long the last outcomes get to reach the server when the worker gives up.
@@ -53,9 +53,9 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub async fn run(address: &Address, args: Args) -> Result<()> {
+pub async fn run(target: &Target, args: Args) -> Result<()> {
     process::check_program(&args)?;
-    let client = Client::lazy(address)?;
+    let client = Client::lazy(target)?;
     let mut signals = Signals::catch()?;
     let draining = CancellationToken::new();
     let stop = async {
@@ -99,7 +99,7 @@ async fn attach(
     let Some(response) = draining.run_until_cancelled(call).await else { return Ok(()) };
     let mut responses = response?.into_inner();
     retry.progressed();
-    note(format_args!("serving {} at {}", args.service, client.address));
+    note(format_args!("serving {} at {}", args.service, client.target.address));
 
     // The server stops counting an invocation at its handler timeout, while its command runs on.
     let slots = Semaphore::new(args.concurrency as usize);

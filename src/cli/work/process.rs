@@ -163,7 +163,7 @@ impl Group {
         command
             .args(args.command.iter().skip(1))
             .envs(environment::variables(invocation))
-            .env("TRIGGERD_SERVER", client.address.to_string())
+            .envs(crate::cli::target::variables(&client.target))
             .stdin(Stdio::piped())
             .stdout(if reply { Stdio::piped() } else { Stdio::inherit() })
             .stderr(Stdio::piped())

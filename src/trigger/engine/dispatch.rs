@@ -32,6 +32,7 @@ const INVOCATION_WEIGHT: usize = 1024;
 /// An invocation that a worker has.
 pub struct Run {
     pub kind: InvocationKind,
+    pub service: Arc<str>,
     pub jobs: Vec<Box<Job>>,
     pub worker: Arc<Worker>,
     /// Its number with the worker.
@@ -183,6 +184,7 @@ impl Engine {
         for ((offset, jobs), trace) in (0..).zip(batches).zip(traces) {
             let run = Run {
                 kind: route.kind,
+                service: route.service.clone(),
                 jobs,
                 worker: worker.clone(),
                 number: first_number + offset,

@@ -36,6 +36,10 @@ impl Engine {
         })
     }
 
+    pub(super) fn service_of(&mut self, number: u64) -> Result<Arc<str>> {
+        Ok(self.runs.get_mut(number / DELIVERIES_IN_A_RUN).ok_or_else(stale)?.service.clone())
+    }
+
     pub(super) fn extend(&mut self, number: u64, lease: Option<Duration>) -> Result<()> {
         let until = self.now + lease.unwrap_or(self.plan.handler_timeout);
         let run = self.runs.renew(number / DELIVERIES_IN_A_RUN, until).ok_or_else(stale)?;

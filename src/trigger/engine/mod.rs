@@ -21,6 +21,7 @@ mod outcome;
 mod send;
 mod sweep;
 mod trace;
+mod vet;
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
 
@@ -379,6 +380,7 @@ impl Engine {
             }
             Command::Lend(number, reply) => drop(reply.send(self.lend(number))),
             Command::Extend(number, lease, reply) => drop(reply.send(self.extend(number, lease))),
+            Command::Service(number, reply) => drop(reply.send(self.service_of(number))),
             Command::Reading(number) => self.note_reading(number),
         }
     }

@@ -4,7 +4,7 @@ use tokio::time::Instant;
 
 use super::Engine;
 use crate::{
-    error::clip,
+    error::{clip, headline},
     message::dead_letter::MAX_ERROR_BYTES,
     proto::{InvocationKind, OutcomeKind},
     trigger::{
@@ -27,7 +27,7 @@ impl Engine {
         if !self.record.disabled
             && self.record.halt.as_ref().is_none_or(|h| h.transient && !transient)
         {
-            let cause = clip(&cause, MAX_ERROR_BYTES).to_owned();
+            let cause = clip(headline(&cause), MAX_ERROR_BYTES).to_owned();
             tracing::warn!(trigger = %self.plan.name, ?cause, "suspended");
             self.record.halt = Some(Halt { cause, transient });
             self.record_changed = true;

@@ -22,7 +22,7 @@ impl Engine {
     pub(super) fn handle_answer(&mut self, mut run: Run, mut answer: Answer) {
         self.end_trace(&mut run, &mut answer);
         self.running_jobs -= run.jobs.len();
-        match (run.kind, answer) {
+        match (run.kind, run.vet(answer)) {
             (InvocationKind::Monitor, answer) => self.handle_monitor(answer),
             (InvocationKind::Resolve, answer) => {
                 run.jobs.into_iter().for_each(|job| self.handle_resolution(job, &answer));

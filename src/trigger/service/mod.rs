@@ -25,6 +25,7 @@ pub use self::{
     worker::{Attachment, Call, Slots, Worker},
 };
 use crate::{
+    access::Caller,
     error::{Reason, Result, quote},
     proto::{InvocationKind, Outcome, Throttle},
 };
@@ -137,9 +138,19 @@ impl Services {
         self.pool.lock().forget(|(_, mailbox)| mailbox.is_closed());
     }
 
-    /// Adds a worker that runs up to `slots` invocations of `services` at once.
+    /// Adds a worker of the server's own that runs up to `slots` invocations of `services` at once.
     pub fn attach(self: &Arc<Self>, services: Vec<Arc<str>>, slots: usize) -> Attachment {
-        let worker = Arc::new(Worker::new(self.next_worker.fetch_add(1, Ordering::Relaxed), self));
+        self.attach_as(Caller::unlimited(), services, slots)
+    }
+
+    fn attach_as(
+        self: &Arc<Self>,
+        caller: Caller,
+        services: Vec<Arc<str>>,
+        slots: usize,
+    ) -> Attachment {
+        let id = self.next_worker.fetch_add(1, Ordering::Relaxed);
+        let worker = Arc::new(Worker::new(id, caller, self));
         self.change(|pool| pool.attach(worker.id, worker.clone(), services, slots));
         self.changes.send_replace(());
         Attachment(worker)

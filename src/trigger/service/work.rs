@@ -9,6 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{DEFAULT_IN_FLIGHT, Services, Worker};
 use crate::{
+    access::{Caller, Right, Thing},
     error::{Error, Reason, Result},
     message::check_name,
     proto::{
@@ -27,6 +28,7 @@ impl Services {
     /// own, so that they count while the worker is not reading.
     pub fn work<R: Stream<Item = Result<WorkRequest>> + Send + Unpin + 'static>(
         self: &Arc<Self>,
+        caller: Caller,
         first: WorkRequest,
         rest: R,
         tasks: &TaskTracker,
@@ -34,10 +36,13 @@ impl Services {
         let Some(Frame::Attach(attach)) = first.frame else {
             return Err(Error::invalid("attach", "send Attach first"));
         };
-        let services = self.offered(&attach).map_err(|error| error.at("attach"))?;
+        let services = self.offered(&caller, &attach).map_err(|error| error.at("attach"))?;
         let slots = Some(attach.max_in_flight).filter(|&slots| slots > 0);
-        let attachment =
-            self.attach(services, slots.unwrap_or(DEFAULT_IN_FLIGHT).min(MAX_IN_FLIGHT) as usize);
+        let attachment = self.attach_as(
+            caller,
+            services,
+            slots.unwrap_or(DEFAULT_IN_FLIGHT).min(MAX_IN_FLIGHT) as usize,
+        );
         let worker = attachment.clone();
         let (mut ending, mut ended) = oneshot::channel();
         tasks.spawn(async move {
@@ -58,13 +63,14 @@ impl Services {
         })
     }
 
-    fn offered(&self, attach: &Attach) -> Result<Vec<Arc<str>>> {
+    fn offered(&self, caller: &Caller, attach: &Attach) -> Result<Vec<Arc<str>>> {
         if !(1..=MAX_SERVICES).contains(&attach.services.len()) {
             return Err(Error::invalid("services", format!("give 1 to {MAX_SERVICES} services")));
         }
         for (index, name) in attach.services.iter().enumerate() {
             let field = format!("services[{index}]");
             check_name(name).map_err(|error| error.at(&field))?;
+            caller.check(Right::Receive, Thing::Service(name)).map_err(|error| error.at(&field))?;
             if self.access.get(name).is_some_and(|access| access.has_endpoint) {
                 let message =
                     format!("a configured endpoint serves {name}; remove it to use workers");

@@ -8,12 +8,15 @@ use tokio::sync::Notify;
 
 use super::{Answer, Loss, Mailbox, News, Services};
 use crate::{
+    access::Caller,
     error::{Error, Result, quote},
     proto::{Invocation, Outcome, OutcomeKind, Resolution},
 };
 
 pub struct Worker {
     pub(super) id: u64,
+    /// Whose rights its outcomes have.
+    pub caller: Caller,
     services: Arc<Services>,
     state: Mutex<State>,
     changed: Notify,
@@ -92,8 +95,14 @@ impl Drop for Slots {
 }
 
 impl Worker {
-    pub(super) fn new(id: u64, services: &Arc<Services>) -> Self {
-        Self { id, services: services.clone(), state: Mutex::default(), changed: Notify::new() }
+    pub(super) fn new(id: u64, caller: Caller, services: &Arc<Services>) -> Self {
+        Self {
+            id,
+            caller,
+            services: services.clone(),
+            state: Mutex::default(),
+            changed: Notify::new(),
+        }
     }
 
     /// Waits for invocations, and takes those that fit `bytes`, at least one. `None` once the

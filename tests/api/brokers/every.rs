@@ -12,6 +12,7 @@ macro_rules! on_each_broker {
                 outages::a_slow_handler_keeps_its_message_until_its_sidecar_dies
                 forwarding::stored_messages_reach_the_broker_over_a_breaking_link
                 portable::a_file_that_fits_the_broker_needs_no_body_store
+                portable::no_password_or_body_is_logged_at_any_level
                 outages::tls_and_credentials_come_from_the_configuration
             );
         }

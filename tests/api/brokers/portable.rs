@@ -91,3 +91,16 @@ pub async fn a_file_that_fits_the_broker_needs_no_body_store(name: &'static str)
         shell.run(&format!("send {queue} huge")).await.fails(1, "body_store");
     }
 }
+
+pub async fn no_password_or_body_is_logged_at_any_level(name: &'static str) {
+    use crate::security::secrets::{assert_clean, boot_tracing, exercise};
+    let broker = Broker::take(name).await;
+    let mut server =
+        Server::unstarted(&format!("connections: {{default: {}}}", broker.connection()));
+    boot_tracing(&mut server).await;
+    let seen = exercise(&server).await;
+    server.terminate().await;
+    let seen = seen + &server.log();
+    assert_clean(&seen);
+    assert!(!seen.contains(&broker.settings("URL").credentials().unwrap().password));
+}

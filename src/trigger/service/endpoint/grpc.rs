@@ -5,7 +5,7 @@ use std::error::Error;
 use async_trait::async_trait;
 use tonic::{Code, ConnectError, Request, Status, metadata::MetadataMap, transport::Channel};
 
-use super::{CONNECT_TIMEOUT, Caller, Endpoint, Failure, explain};
+use super::{Caller, Endpoint, Failure, explain};
 use crate::{
     message::MAX_REQUEST_BYTES,
     proto::{
@@ -13,6 +13,7 @@ use crate::{
         handler_service_client::HandlerServiceClient,
     },
     telemetry::TraceContext,
+    tls,
 };
 
 pub struct Grpc {
@@ -22,8 +23,9 @@ pub struct Grpc {
 
 impl Grpc {
     pub fn new(endpoint: &Endpoint) -> Self {
-        let channel = Channel::builder(endpoint.url.uri.clone()).connect_timeout(CONNECT_TIMEOUT);
-        let client = HandlerServiceClient::new(channel.connect_lazy());
+        let channel = tls::endpoint(endpoint.url.uri.clone());
+        let client =
+            HandlerServiceClient::new(channel.connect_with_connector_lazy(endpoint.connector()));
         Self {
             client: client.max_decoding_message_size(MAX_REQUEST_BYTES),
             headers: endpoint.headers.clone(),

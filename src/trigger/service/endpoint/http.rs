@@ -11,12 +11,12 @@ use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Frame as HttpFrame;
 use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
+    client::legacy::Client,
     rt::{TokioExecutor, TokioTimer},
 };
 use prost_reflect::DynamicMessage;
 
-use super::{CONNECT_TIMEOUT, Caller, Endpoint, Failure, cloud_event::Attributes, explain};
+use super::{Caller, Endpoint, Failure, cloud_event::Attributes, explain};
 use crate::{
     error::{Error, Reason, Result, clip},
     message::{MAX_REQUEST_BYTES, Message, random_token},
@@ -26,6 +26,7 @@ use crate::{
     },
     receiver::stream::{Reading, frames},
     telemetry::TraceContext,
+    tls::Connector,
     trigger::Triggers,
 };
 
@@ -37,7 +38,7 @@ const OUTCOME_TYPE: &str = "application/vnd.triggerd.outcome+json";
 type Body = UnsyncBoxBody<Bytes, Error>;
 
 pub struct Http {
-    client: Client<HttpConnector, Body>,
+    client: Client<Connector, Body>,
     uri: Uri,
     headers: HeaderMap,
     triggers: Arc<Triggers>,
@@ -45,15 +46,12 @@ pub struct Http {
 
 impl Http {
     pub fn new(endpoint: &Endpoint, triggers: Arc<Triggers>) -> Self {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut client = Client::builder(TokioExecutor::new());
         // A request that meets a connection just as the service closes it has an unknown result,
         // so connections are given up sooner than common servers give them up.
         client.pool_idle_timeout(Duration::from_secs(1)).pool_timer(TokioTimer::new());
         let (uri, headers) = (endpoint.url.uri.clone(), endpoint.headers.clone());
-        Self { client: client.build(connector), uri, headers, triggers }
+        Self { client: client.build(endpoint.connector()), uri, headers, triggers }
     }
 
     fn request(&self, mut invocation: Invocation) -> http::Result<Request<Body>> {
@@ -166,10 +164,9 @@ fn outcome_of(
             ..Default::default()
         });
     }
-    let error = format!(
-        "its endpoint answered {status}: {}",
-        clip(&String::from_utf8_lossy(&body), 500).trim()
-    );
+    // Error pages often quote the request. Below the headline, only the dead letter shows them.
+    let page = String::from_utf8_lossy(&body);
+    let error = format!("its endpoint answered {status}\n{}", clip(&page, 500).trim());
     match status.as_u16() {
         // A proxy lost the service's answer.
         502 | 504 => Err(Failure::Unknown(error)),

@@ -7,29 +7,31 @@ mod http;
 
 use std::{str::FromStr, sync::Arc, time::Duration};
 
-use ::http::{HeaderMap, Uri};
+use ::http::{HeaderMap, Uri, uri::Authority};
 use async_trait::async_trait;
-use tokio::{net::TcpStream, task::JoinSet, time::sleep};
+use tokio::{task::JoinSet, time::sleep};
+use tower::ServiceExt;
 
 use super::{Answer, Loss, Worker};
 use crate::{
     backoff,
     error::{Error, Reason, Result},
     proto::{Invocation, Outcome},
+    tls::{self, Connector, TlsFiles},
     trigger::Triggers,
 };
 
 /// How soon a call notices that its trigger has stopped waiting for it.
 const ABANDONED_CHECK: Duration = Duration::from_millis(250);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// `grpc://host:port`, or `http://host:port/path`.
+/// `grpc://host:port` or `http://host:port/path`; with TLS, `grpcs://` or `https://`.
 #[derive(Clone)]
 pub struct EndpointUrl {
     grpc: bool,
-    /// With the scheme `http` for both.
+    pub secure: bool,
+    /// With the scheme `http` or `https` for both.
     uri: Uri,
-    host_and_port: String,
+    host_and_port: Authority,
 }
 
 pub struct Endpoint {
@@ -38,6 +40,8 @@ pub struct Endpoint {
     pub max_in_flight: usize,
     /// Sent with every call.
     pub headers: HeaderMap,
+    /// Used if the URL is secure.
+    pub tls: TlsFiles,
 }
 
 /// Why a call has no outcome.
@@ -73,15 +77,20 @@ impl Endpoint {
         }
     }
 
+    fn connector(&self) -> Connector {
+        let protocol = if self.url.grpc { tls::HTTP2 } else { tls::HTTP1 };
+        let files = self.url.secure.then(|| self.tls.clone());
+        tls::connector(self.url.host_and_port.clone(), files, protocol)
+    }
+
     async fn await_reachable(&self) {
-        for (failures, delay) in backoff::delays().enumerate() {
-            let connect = TcpStream::connect(&self.url.host_and_port);
-            match tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
-                Ok(Ok(_)) => return,
-                _ if failures > 0 => {}
-                _ => {
-                    tracing::info!(service = %self.service, "waiting for its endpoint to accept connections")
-                }
+        let mut last_cause = String::new();
+        for delay in backoff::delays() {
+            let Err(cause) = self.connector().oneshot(self.url.uri.clone()).await else { return };
+            let cause = explain(&*cause);
+            if cause != last_cause {
+                tracing::info!(service = %self.service, cause, "waiting for its endpoint");
+                last_cause = cause;
             }
             sleep(delay).await;
         }
@@ -128,15 +137,19 @@ impl FromStr for EndpointUrl {
     fn from_str(text: &str) -> Result<Self> {
         let refuse = |fault: &str| {
             let message =
-                format!("the URL {fault}; write grpc://host:port or http://host:port/path");
+                format!("the URL {fault}; write grpc[s]://host:port or http[s]://host:port/path");
             Reason::InvalidArgument.because(message)
         };
         let (scheme, rest) = text.split_once("://").ok_or_else(|| refuse("has no scheme"))?;
-        let grpc = scheme.eq_ignore_ascii_case("grpc");
-        if !grpc && !scheme.eq_ignore_ascii_case("http") {
-            return Err(refuse("has an unsupported scheme"));
-        }
-        let uri: Uri = format!("http://{rest}").parse().map_err(|_| refuse("is malformed"))?;
+        let (grpc, secure) = match scheme.to_ascii_lowercase().as_str() {
+            "grpc" => (true, false),
+            "grpcs" => (true, true),
+            "http" => (false, false),
+            "https" => (false, true),
+            _ => return Err(refuse("has an unsupported scheme")),
+        };
+        let (scheme, usual_port) = if secure { ("https", 443) } else { ("http", 80) };
+        let uri: Uri = format!("{scheme}://{rest}").parse().map_err(|_| refuse("is malformed"))?;
         let authority = uri.authority().ok_or_else(|| refuse("has no host"))?;
         let port = match authority.port_u16() {
             _ if authority.as_str().contains('@') => {
@@ -144,9 +157,11 @@ impl FromStr for EndpointUrl {
             }
             _ if grpc && uri.path() != "/" => return Err(refuse("has a path")),
             Some(port) => port,
-            None if !grpc && authority.as_str() == authority.host() => 80,
+            None if !grpc && authority.as_str() == authority.host() => usual_port,
             None => return Err(refuse("has no valid port")),
         };
-        Ok(Self { grpc, host_and_port: format!("{}:{port}", authority.host()), uri })
+        let host_and_port =
+            format!("{}:{port}", authority.host()).parse().map_err(|_| refuse("is malformed"))?;
+        Ok(Self { grpc, secure, uri, host_and_port })
     }
 }
