@@ -59,6 +59,9 @@ pub struct ConnectionConfig {
     pub body_store: Option<StoreConfig>,
     pub body_retention: Option<Text<humantime::Duration>>,
     pub heartbeat: Option<HeartbeatConfig>,
+    pub listener: Option<super::listener_config::ListenerConfig>,
+    #[cfg(feature = "postgres")]
+    pub outbox: Option<super::outbox_config::OutboxConfig>,
 }
 
 /// The paths are relative to the file.
@@ -167,6 +170,9 @@ impl ConnectionConfig {
             ("body_store", self.body_store.is_some()),
             ("body_retention", self.body_retention.is_some()),
             ("heartbeat", self.heartbeat.is_some()),
+            ("listener", self.listener.is_some()),
+            #[cfg(feature = "postgres")]
+            ("outbox", self.outbox.is_some()),
         ];
         let stray = given.into_iter().find(|(key, given)| *given && !allowed.contains(key));
         stray.map_or(Ok(()), |(field, _)| {

@@ -9,6 +9,9 @@ mod data_dir;
 mod forward_config;
 mod handshakes;
 mod listener;
+mod listener_config;
+#[cfg(feature = "postgres")]
+mod outbox_config;
 mod parts;
 mod security;
 mod security_config;

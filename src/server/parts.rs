@@ -110,7 +110,11 @@ impl Parts {
         {
             tracing::warn!("closing with work unfinished; its messages stay unacknowledged");
         }
-        join_all(self.providers.iter().map(|provider| provider.close())).await;
+        // Sources first, since they leave what is unsettled with the embedded broker.
+        for sources in [true, false] {
+            let due = self.providers.iter().filter(|p| p.capabilities().receive_only == sources);
+            join_all(due.map(|provider| provider.close())).await;
+        }
         context.state.close().await;
     }
 }

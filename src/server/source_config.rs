@@ -29,8 +29,20 @@ pub struct SourceKind {
 }
 
 /// Each has a section of its own in [`ConnectionConfig`].
-pub const SOURCES: &[SourceKind] =
-    &[SourceKind { schemes: &["heartbeat"], keys: &["heartbeat"], open: heartbeat }];
+pub const SOURCES: &[SourceKind] = &[
+    SourceKind { schemes: &["heartbeat"], keys: &["heartbeat"], open: heartbeat },
+    SourceKind {
+        schemes: &["tcp", "udp"],
+        keys: &["listener"],
+        open: super::listener_config::open,
+    },
+    #[cfg(feature = "postgres")]
+    SourceKind {
+        schemes: &crate::postgres::SCHEMES,
+        keys: &["outbox", "username", "password", "tls", "lease"],
+        open: super::outbox_config::open,
+    },
+];
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]

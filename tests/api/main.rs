@@ -23,6 +23,7 @@ mod security;
 mod sending;
 mod serving;
 mod source_heartbeat;
+mod source_listener;
 #[cfg(target_os = "linux")]
 mod stalled_clients;
 mod streaming;

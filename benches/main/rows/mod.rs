@@ -4,6 +4,7 @@ mod broker;
 mod download;
 mod forwarding;
 mod growth;
+mod listener;
 mod memory;
 mod providers;
 mod triggers;
@@ -26,6 +27,7 @@ pub static ROWS: &[Row] = &[
     forwarding::ROW,
     memory::ROW,
     growth::ROW,
+    listener::ROW,
 ];
 
 pub struct Row {

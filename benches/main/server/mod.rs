@@ -50,7 +50,7 @@ impl Server {
         Self::configured(options, &format!("{{url: '{broker}'}}")).await
     }
 
-    async fn configured(options: &Options, connection: &str) -> Result<Self> {
+    pub async fn configured(options: &Options, connection: &str) -> Result<Self> {
         let dir = options.private_dir()?;
         let config = dir.path().join("triggerd.yaml");
         fs::write(&config, format!("connections: {{default: {connection}}}\n"))?;

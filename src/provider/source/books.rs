@@ -110,6 +110,12 @@ impl<R> Books<R> {
         receipts
     }
 
+    /// Removes those that nobody holds.
+    pub fn take_waiting(&mut self) -> Vec<Item<R>> {
+        let waiting = std::mem::take(&mut self.returned).into_iter().chain(&mut self.fresh);
+        waiting.filter_map(|tag| Some(self.entries.remove(&tag)?.item)).collect()
+    }
+
     /// All that is unsettled, in order.
     pub fn into_items(self) -> Vec<Item<R>> {
         let mut entries: Vec<_> = self.entries.into_iter().collect();

@@ -1,6 +1,6 @@
 //! One open destination: the task that owns its tap, and the subscriptions that compete for it.
 
-use std::{collections::HashSet, mem, pin::pin, sync::Arc};
+use std::{collections::HashSet, mem, pin::pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -15,6 +15,9 @@ use crate::{
     error::{Confirmation, Error, Reason, Result},
     provider::{Credit, Received, Settlement, Subscription, Tag},
 };
+
+/// How long messages wait for a fetch before a tap that can takes them back.
+const UNWANTED: Duration = Duration::from_secs(1);
 
 pub struct Flow<R> {
     state: Mutex<State<R>>,
@@ -100,9 +103,9 @@ impl<R: Send + 'static> Flow<R> {
         (state.books.unsettled() + state.settling) as u64
     }
 
-    async fn read(
+    async fn read<T: Tap<Receipt = R>>(
         &self,
-        tap: &impl Tap<Receipt = R>,
+        tap: &T,
         mut asked: mpsc::UnboundedReceiver<Fetch>,
     ) -> Result<()> {
         loop {
@@ -113,6 +116,10 @@ impl<R: Send + 'static> Flow<R> {
                 () = self.ending.cancelled() => return Ok(()),
                 Some(fetch) = asked.recv() => self.fetch(tap, fetch).await?,
                 () = self.acknowledged.notified() => {}
+                () = tokio::time::sleep(UNWANTED), if T::TAKES_BACK && readable => {
+                    let unwanted = self.state.lock().books.take_waiting();
+                    tap.take_back(unwanted).await?;
+                }
                 waited = tap.wait(), if !readable => {
                     waited?;
                     self.state.lock().readable = true;

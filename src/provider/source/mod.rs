@@ -10,6 +10,9 @@ mod checkpoint;
 mod flow;
 pub mod framing;
 pub mod heartbeat;
+pub mod listener;
+#[cfg(feature = "postgres")]
+pub mod outbox;
 #[cfg(test)]
 mod tests;
 
@@ -76,6 +79,9 @@ pub trait Tap: Send + Sync + 'static {
     /// Tells the origin which message is acknowledged.
     type Receipt: Send + 'static;
 
+    /// Messages that have been read and that nobody fetches go to [`take_back`](Self::take_back).
+    const TAKES_BACK: bool = false;
+
     /// Waits until `read`, which last found nothing, may find something. Cancel-safe.
     async fn wait(&self) -> Result<()>;
 
@@ -86,6 +92,12 @@ pub trait Tap: Send + Sync + 'static {
 
     /// Makes acknowledgements durable. They come in any order, gathered during the last call.
     async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<()>;
+
+    /// Leaves messages to other servers. A later `read` may give them again. It takes turns with
+    /// `read`.
+    async fn take_back(&self, _unwanted: Vec<Item<Self::Receipt>>) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether a one-shot run has nothing more to read. Once all is acknowledged too, its
     /// subscriptions end with [`Reason::Finished`].

@@ -14,6 +14,8 @@ mod kafka;
 #[cfg(feature = "nats")]
 mod nats;
 mod outages;
+#[cfg(feature = "postgres")]
+mod outbox;
 mod portable;
 #[cfg(feature = "postgres")]
 mod postgres;
