@@ -4,8 +4,24 @@ use bytes::Bytes;
 
 use crate::{
     error::{Error, Reason, Result, quote},
-    state::{Change, Kind, State},
+    state::{Change, Kind, Shared, State},
 };
+
+/// A shared definition that this replica cannot run.
+#[derive(Clone)]
+pub struct Unfit<T> {
+    pub definition: T,
+    pub cause: Error,
+}
+
+impl<T> Unfit<T> {
+    /// Logs it too.
+    pub fn new(noun: &str, name: &str, definition: T, cause: &Error) -> Self {
+        let message = format!("this replica cannot run the {noun} {} ({cause})", quote(name));
+        tracing::error!("{message}");
+        Self { definition, cause: Reason::Unsupported.because(message) }
+    }
+}
 
 pub async fn load<T: prost::Message + Default>(state: &dyn State, kind: Kind) -> Result<Vec<T>> {
     load_prefixed(state, kind, "").await
@@ -30,7 +46,7 @@ pub async fn get<T: prost::Message + Default>(
     all.into_iter().find(|(stored, _)| stored == name).map(decode).transpose()
 }
 
-fn decode<T: prost::Message + Default>((name, bytes): (String, Bytes)) -> Result<T> {
+pub fn decode<T: prost::Message + Default>((name, bytes): (String, Bytes)) -> Result<T> {
     T::decode(bytes).map_err(|cause| {
         let message = format!("the stored definition of {} is damaged: {cause}", quote(&name));
         Reason::Internal.because(message)
@@ -46,6 +62,39 @@ pub async fn store(
 ) -> Result<()> {
     let (name, value) = (name.to_owned(), value.map(Into::into));
     state.commit(vec![Change::Define { kind, name, value }]).await
+}
+
+/// Stores what `edit` makes of a shared definition, or with `None` removes it. It is repeated if
+/// another replica's change comes first. Then it waits a little for all replicas to follow.
+pub async fn amend<T: prost::Message + Default>(
+    store: &dyn Shared,
+    kind: Kind,
+    name: &str,
+    edit: impl Fn(Option<T>) -> Result<Option<T>>,
+) -> Result<()> {
+    loop {
+        let (old, revision) = store.definition(kind, name).await?;
+        // A damaged one can still be removed.
+        let new = edit(old.clone().map(|bytes| T::decode(bytes).unwrap_or_default()))?;
+        let new = new.map(|definition| definition.encode_to_vec());
+        let stored = match new.as_deref() == old.as_deref() {
+            true => Some(revision),
+            false => store.swap(kind, name, revision, new).await?,
+        };
+        if let Some(revision) = stored {
+            store.spread(revision).await;
+            return Ok(());
+        }
+    }
+}
+
+/// Up to `limit` of the definitions in two lists, in order of name. The first list prevails.
+pub fn first_of<T>(mut own: Vec<T>, unfit: Vec<T>, limit: usize, name: fn(&T) -> &str) -> Vec<T> {
+    own.extend(unfit);
+    own.sort_by(|a, b| name(a).cmp(name(b)));
+    own.dedup_by(|a, b| name(a) == name(b));
+    own.truncate(limit);
+    own
 }
 
 pub fn new_etag() -> String {

@@ -86,6 +86,9 @@ impl ConsumerService for Api {
 
     async fn get_consumer(&self, request: Request<GetConsumerRequest>) -> Reply<Consumer> {
         let (Call { caller, .. }, GetConsumerRequest { name }) = open(request)?;
+        if let Some(unfit) = self.consumers.unfit(&caller, Right::Read, &name) {
+            return Ok(Response::new(unfit));
+        }
         let consumer = self.consumers.get(&name).map_err(|error| error.at("name"))?;
         if !consumer.is_visible_to(&caller) && consumer.check_taker(&caller).is_err() {
             return Err(caller.lacks(Right::Read, "this consumer").at("name").into());
@@ -126,6 +129,13 @@ impl ConsumerService for Api {
         request: Request<DeleteConsumerRequest>,
     ) -> Reply<DeleteConsumerResponse> {
         let (call, DeleteConsumerRequest { name, discard_backlog }) = open(request)?;
+        let unfit = self.consumers.unfit(&call.caller, Right::Admin, &name);
+        if let Some(unfit) = unfit.filter(|_| !discard_backlog) {
+            let deleting = async move |api: Self| {
+                api.consumers.delete_unfit(&unfit).await.map(|()| DeleteConsumerResponse {})
+            };
+            return self.to_the_end(&call, Some(name), deleting).await;
+        }
         let found = self.consumers.get(&name).map_err(|error| error.at("name"))?;
         found.check_keeper(&call.caller)?;
         let subject = (found.named || discard_backlog).then(|| name.clone());

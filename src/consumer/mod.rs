@@ -6,10 +6,16 @@ mod listen;
 mod request;
 mod rights;
 mod settle;
+mod sharing;
 mod spec;
 mod stream;
 
-use std::{collections::BTreeMap, ops::Bound, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 use parking_lot::RwLock;
@@ -20,9 +26,9 @@ use tokio_util::sync::CancellationToken;
 pub use self::{instance::Consumer, rights::check_maker, settle::Act};
 use self::{instance::MAX_IN_FLIGHT, spec::Spec};
 use crate::{
-    access::Caller,
+    access::{Caller, Right},
     context::Context,
-    definition::{self, check_etag, new_etag},
+    definition::{self, Unfit, check_etag, new_etag},
     durables::Taker,
     error::{Error, Reason, Result, quote},
     message::{Destination, check_name, random_token},
@@ -47,13 +53,16 @@ pub struct Consumers {
 struct Directory {
     by_name: BTreeMap<String, Arc<Consumer>>,
     by_lender: FxHashMap<Lender, Arc<Consumer>>,
+    /// The names of those that replicas share.
+    shared: BTreeSet<String>,
+    unfit: BTreeMap<String, Unfit<proto::Consumer>>,
     draining: bool,
     /// The counters of the unnamed consumers that have ended.
     ended: proto::ReceiverStatus,
 }
 
 impl Consumers {
-    /// Starts the stored consumers.
+    /// Starts the consumers that this server has stored for itself.
     pub async fn load(context: Context) -> Result<Arc<Self>> {
         let stored = definition::load::<proto::Consumer>(&*context.state, Kind::Consumer).await?;
         let consumers = Arc::new(Self {
@@ -91,17 +100,29 @@ impl Consumers {
             self.start_unnamed(definition, CancellationToken::new())?
         } else {
             check_name(&definition.name).map_err(|error| error.at("name"))?;
-            if self.get(&definition.name).is_ok() {
-                let message =
-                    format!("the consumer {} exists; use or delete it", quote(&definition.name));
-                return Err(Reason::AlreadyExists.because(message).at("name"));
+            self.context.catch_up().await;
+            if self.get(&definition.name).is_ok()
+                || self.directory.read().unfit.contains_key(&definition.name)
+            {
+                return Err(exists(&definition.name));
             }
             self.directory.read().check_room(&spec)?;
             if validate_only {
                 return Ok(definition);
             }
-            self.store(&definition.name, Some(&definition)).await?;
-            self.start(definition, spec, None)?
+            if let Some(store) = self.context.shared_for(&spec.connection) {
+                let create = |old: Option<proto::Consumer>| match old {
+                    Some(_) => Err(exists(&definition.name)),
+                    None => Ok(Some(definition.clone())),
+                };
+                definition::amend(&**store, Kind::Consumer, &definition.name, create).await?;
+                // Another replica may have deleted it already.
+                let Ok(consumer) = self.get(&definition.name) else { return Ok(definition) };
+                consumer
+            } else {
+                self.store(&definition.name, Some(&definition)).await?;
+                self.start(definition, spec, None)?
+            }
         };
         drop(changing);
         consumer.receiver.await_first_attempt().await;
@@ -109,8 +130,11 @@ impl Consumers {
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Consumer>> {
-        let found = self.directory.read().by_name.get(name).cloned();
-        found.ok_or_else(|| definition::unknown("consumer", name))
+        let directory = self.directory.read();
+        directory.by_name.get(name).cloned().ok_or_else(|| match directory.unfit.get(name) {
+            Some(unfit) => unfit.cause.clone(),
+            None => self.context.unknown("consumer", name),
+        })
     }
 
     /// The consumer that a request's `consumer` field names, if `caller` may take from it.
@@ -125,7 +149,10 @@ impl Consumers {
         let following =
             directory.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
         let visible = following.filter(|(_, consumer)| consumer.is_visible_to(caller));
-        visible.take(limit).map(|(_, consumer)| consumer.describe()).collect()
+        let running = visible.take(limit).map(|(_, consumer)| consumer.describe()).collect();
+        let unfit = directory.unfit.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        let unfit = unfit.filter_map(|(_, unfit)| unfit.describe(caller, Right::Read));
+        definition::first_of(running, unfit.take(limit).collect(), limit, |consumer| &consumer.name)
     }
 
     /// Each consumer with its status, and the counters of the unnamed ones that have ended.
@@ -154,6 +181,10 @@ impl Consumers {
         if validate_only {
             return Ok(definition);
         }
+        if let Some(store) = self.store_of(name) {
+            sharing::replace(&**store, name, &old.etag, Some(&definition)).await?;
+            return Ok(consumer.describe());
+        }
         if consumer.named {
             self.store(name, Some(&definition)).await?;
         }
@@ -171,10 +202,14 @@ impl Consumers {
             let taker = Taker::consumer(name);
             self.context.durables.check_sole(&taker, &options.connection, &options.subscription)?;
         }
-        if consumer.named {
-            self.store(name, None).await?;
+        if let Some(store) = self.store_of(name) {
+            sharing::replace(&**store, name, &consumer.definition().etag, None).await?;
+        } else {
+            if consumer.named {
+                self.store(name, None).await?;
+            }
+            self.remove(&consumer).await;
         }
-        self.remove(&consumer).await;
         if discard_backlog {
             options.connection.discard(&options.subscription).await?;
         }
@@ -286,6 +321,11 @@ impl proto::ReceiverStatus {
         self.acknowledged += other.acknowledged;
         self.dead_lettered += other.dead_lettered;
     }
+}
+
+fn exists(name: &str) -> Error {
+    let message = format!("the consumer {} exists; use or delete it", quote(name));
+    Reason::AlreadyExists.because(message).at("name")
 }
 
 /// Drops what is output only, and gives the definition a new etag.

@@ -22,6 +22,8 @@ pub struct Capabilities {
     pub rereads: bool,
     /// How long it lets a subscription hold a message without an extension, if not for ever.
     pub lease: Option<Duration>,
+    /// How long it keeps back what a dead server held, while it delivers later messages.
+    pub limbo: Option<Duration>,
     /// Other servers and native programs can use it too.
     pub shared: bool,
     /// A queue and a topic of one name are two destinations.
@@ -46,6 +48,7 @@ impl Capabilities {
         transactions: false,
         rereads: false,
         lease: None,
+        limbo: None,
         shared: true,
         namespaces: true,
         listing: true,

@@ -135,6 +135,11 @@ impl Receiver {
         let _ = tokio::time::timeout(FIRST_ATTEMPT, self.attached()).await;
     }
 
+    /// Waits until it has tried to connect, or has disconnected if it should. Cancel-safe.
+    pub async fn settled_down(&self) {
+        self.0.settled_down().await;
+    }
+
     pub fn tune(&self, tuning: Tuning) {
         self.0.change(|state| {
             state.window.prefetch = tuning.prefetch;

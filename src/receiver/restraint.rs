@@ -14,7 +14,10 @@ pub enum Level {
     Stopped,
     /// Fetch nothing, and give back what was prefetched.
     Standby,
-    /// As standby, and disconnect once the rest is settled.
+    /// As standby, and disconnect once the rest is settled, since another replica is to have the
+    /// messages. A broker may set some aside for any subscriber, even an idle one.
+    Aside,
+    /// As aside, until it is enabled.
     Disabled,
 }
 
@@ -56,7 +59,7 @@ impl Level {
         match self {
             Self::Paused => ReceiverState::Paused,
             Self::Stopped => ReceiverState::Stopped,
-            Self::Standby => ReceiverState::Standby,
+            Self::Standby | Self::Aside => ReceiverState::Standby,
             Self::Disabled => ReceiverState::Disabled,
         }
     }
@@ -66,7 +69,7 @@ impl Level {
     }
 
     fn disconnects(self) -> bool {
-        matches!(self, Self::Stopped | Self::Disabled)
+        matches!(self, Self::Stopped | Self::Aside | Self::Disabled)
     }
 }
 
@@ -124,7 +127,7 @@ mod tests {
     use super::{Level::*, *};
 
     fn level() -> impl Strategy<Value = Option<Level>> {
-        option::of(select(vec![Paused, Stopped, Standby, Disabled]))
+        option::of(select(vec![Paused, Stopped, Standby, Aside, Disabled]))
     }
 
     proptest! {

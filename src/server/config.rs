@@ -19,6 +19,7 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::{
     connection_config::{ConnectionConfig, TlsConfig},
+    replicas::StateConfig,
     security_config::{ServerTlsConfig, SocketAccess, UserConfig},
 };
 use crate::{
@@ -48,6 +49,7 @@ pub struct Config {
     pub users: Option<BTreeMap<Text<UserName>, UserConfig>>,
     /// No other server runs this one's triggers, so its own joins and history are enough.
     pub single_replica: bool,
+    pub state: Option<StateConfig>,
     pub memory_budget: Option<Text<MemoryBudget>>,
     pub drain_timeout: Option<Text<humantime::Duration>>,
     pub log_format: LogFormat,
@@ -100,6 +102,7 @@ impl Config {
         let files = files
             .chain(of_services.flat_map(TlsConfig::paths).flatten())
             .chain(of_users)
+            .chain(config.state.iter_mut().flat_map(StateConfig::paths))
             .chain(config.tls.iter_mut().flat_map(ServerTlsConfig::paths));
         for Text(file) in files.chain(&mut config.data_dir) {
             *file = path.with_file_name(&file);

@@ -7,6 +7,7 @@ use super::{
     connection_config::{BrokerUrl, ConnectionConfig, Transaction},
     connection_store::Store,
     data_dir::DataDir,
+    replicas::Joins,
 };
 use crate::{
     body::{Bodies, BodyHolder, Directory, Sharing},
@@ -28,15 +29,11 @@ pub struct Opened {
 }
 
 /// Blocks while the embedded broker recovers. It does not wait for any other.
-pub fn open(
-    config: &Config,
-    dir: &DataDir,
-    joins: Arc<dyn BodyHolder>,
-    budget: &Budget,
-) -> Result<Opened> {
+pub fn open(config: &Config, dir: &DataDir, joins: Joins, budget: &Budget) -> Result<Opened> {
     let embedded: Arc<dyn Provider> = Arc::new(Embedded::open(&dir.broker())?);
     let directory = Arc::new(Directory::open(&dir.bodies())?);
-    let holders = vec![holder_of(embedded.clone()), joins.clone()];
+    let holders = vec![holder_of(embedded.clone()), joins.0.clone()];
+    let joins: Arc<dyn BodyHolder> = Arc::new(joins);
     let bodies = Bodies::new(directory.clone(), holders, budget.clone());
     let mut shared: Vec<(Store, Arc<Bodies>)> = Vec::new();
     // The name tells apart two ways to one store or broker, which cannot see each other's holds.

@@ -13,6 +13,7 @@ mod listener_config;
 #[cfg(feature = "postgres")]
 mod outbox_config;
 mod parts;
+mod replicas;
 mod security;
 mod security_config;
 mod socket;

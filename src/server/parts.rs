@@ -11,6 +11,7 @@ use super::{
     config::{Config, Text},
     connections,
     data_dir::DataDir,
+    replicas::{self, Joins},
 };
 use crate::{
     api::Api,
@@ -48,13 +49,19 @@ impl Parts {
         let endpoints = config.endpoints()?;
         let budget = Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |b| b.0.0));
         let state = Arc::new(Local::open(&dir.state())?);
-        let mut opened = connections::open(config, dir, state.clone(), &budget)?;
+        let shared = match &config.state {
+            Some(wanted) => Some(wanted.open().await.map_err(|error| error.at("state"))?),
+            None => None,
+        };
+        let joins = Joins(state.clone(), shared.clone());
+        let mut opened = connections::open(config, dir, joins, &budget)?;
         let (agents, locks) =
             agents::open(config, dir, state.clone(), &budget, &mut opened).await?;
         let context = Context {
             connections: Connections::new(opened.connections),
             receivers: Receivers::load(state.clone()).await?,
             state,
+            shared,
             producer: Producer::new(budget.clone()),
             budget,
             durables: Default::default(),
@@ -74,6 +81,7 @@ impl Parts {
             context,
             stopped,
         };
+        replicas::take_part(&api).await;
         for endpoint in endpoints {
             let serving = endpoint.run(api.triggers.clone());
             api.context.tasks.spawn(api.stopped.clone().run_until_cancelled_owned(serving));
@@ -114,6 +122,9 @@ impl Parts {
         for sources in [true, false] {
             let due = self.providers.iter().filter(|p| p.capabilities().receive_only == sources);
             join_all(due.map(|provider| provider.close())).await;
+        }
+        if let Some(shared) = &context.shared {
+            shared.close().await;
         }
         context.state.close().await;
     }

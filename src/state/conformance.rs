@@ -11,8 +11,8 @@ pub const LATER: i64 = 1 << 50;
 
 /// Makes a test of each check. `$open` gives a guard for the store's surroundings, and the store.
 macro_rules! conformance_tests {
-    ($open:expr) => {
-        $crate::state::conformance::conformance_tests!($open;
+    (#[$attribute:meta] $open:expr) => {
+        $crate::state::conformance::conformance_tests!(#[$attribute] $open;
             definitions_are_listed_by_kind_and_name,
             the_last_mark_counts_until_it_expires,
             commits_apply_in_order_without_being_awaited,
@@ -24,13 +24,17 @@ macro_rules! conformance_tests {
             closing_finishes_commits_and_refuses_more
         );
     };
-    ($open:expr; $($check:ident),*) => {$(
+    (#[$attribute:meta] $open:expr; $($check:ident),*) => {$(
         #[tokio::test]
+        #[$attribute]
         async fn $check() {
             let (_guard, state) = $open;
             $crate::state::conformance::$check(&state).await;
         }
     )*};
+    ($open:expr) => {
+        $crate::state::conformance::conformance_tests!(#[cfg(test)] $open);
+    };
 }
 pub(super) use conformance_tests;
 

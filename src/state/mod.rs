@@ -7,13 +7,21 @@ mod conformance;
 mod local;
 #[cfg(test)]
 mod model;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod shared;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub use self::local::Local;
+#[cfg(feature = "postgres")]
+pub use self::postgres::Postgres;
+pub use self::{
+    local::Local,
+    shared::{Claim, Key, NO_TERM, Offer, Revised, Revision, Shared, Standing, Term},
+};
 use crate::{
     body::BodyHolder,
     error::{Confirmation, Result},

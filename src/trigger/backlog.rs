@@ -1,6 +1,8 @@
 //! What a trigger leaves with brokers and the state store, and what a change would do to it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::timeout;
 
 use super::{Triggers, dead_letters::replay_queue, handle::Handle, plan::Plan};
 use crate::{
@@ -9,8 +11,11 @@ use crate::{
     message::time,
     proto::OpenJoin,
     provider::{Backlog, SubscriptionSpec},
-    state::Change,
+    state::{Change, State},
 };
+
+/// A shared store that is away would never answer.
+const FORGETTING: Duration = Duration::from_secs(60);
 
 impl Triggers {
     /// Up to `limit` open joins whose keys sort after `after`.
@@ -20,8 +25,8 @@ impl Triggers {
         after: &str,
         limit: usize,
     ) -> Result<Vec<OpenJoin>> {
-        let plan = self.handle(trigger).map_err(|error| error.at("trigger"))?.plan();
-        let joins = self.context.state.list_joins(trigger, after, limit).await?;
+        let handle = self.handle(trigger).map_err(|error| error.at("trigger"))?;
+        let (plan, joins) = (handle.plan(), handle.state.list_joins(trigger, after, limit).await?);
         let describe = |(key, join): (String, crate::state::OpenJoin)| {
             let destinations = |present: bool| {
                 let origins = plan.sources.iter().map(|source| &source.origin);
@@ -38,10 +43,6 @@ impl Triggers {
             }
         };
         Ok(joins.into_iter().map(describe).collect())
-    }
-
-    pub(super) async fn has_open_joins(&self, trigger: &str) -> Result<bool> {
-        Ok(!self.context.state.list_joins(trigger, "", 1).await?.is_empty())
     }
 
     pub(super) fn check_selectors(&self, plan: &Plan) -> Result<()> {
@@ -104,7 +105,7 @@ impl Triggers {
             }
         }
         let holds_parts = old.join.as_ref().is_some_and(|join| join.needs_all);
-        if holds_parts && reshapes(&old, new) && self.has_open_joins(&old.name).await? {
+        if holds_parts && reshapes(&old, new) && has_open_joins(&*handle.state, &old.name).await? {
             return refuse(
                 "join",
                 "this would turn the parts of open joins into dead letters".into(),
@@ -114,13 +115,21 @@ impl Triggers {
     }
 
     /// Removes the subscriptions, replays, joins and history of a trigger that has ended.
-    pub(super) async fn discard_backlog(&self, plan: &Plan) -> Result<()> {
+    pub(super) async fn discard_backlog(&self, plan: &Plan, state: &dyn State) -> Result<()> {
         for source in &plan.sources {
             plan.connection.discard(&source.subscription).await?;
         }
-        self.context.state.commit(vec![Change::Forget { trigger: plan.name.clone() }]).await?;
+        let forgetting = state.commit(vec![Change::Forget { trigger: plan.name.clone() }]);
+        let late = "the trigger is deleted, but its history and joins are not yet removed";
+        timeout(FORGETTING, forgetting)
+            .await
+            .map_err(|_| Reason::OutcomeUnknown.because(late))??;
         plan.connection.purge(&replay_backlog(&plan.name)).await.map(drop)
     }
+}
+
+pub async fn has_open_joins(state: &dyn State, trigger: &str) -> Result<bool> {
+    Ok(!state.list_joins(trigger, "", 1).await?.is_empty())
 }
 
 pub fn replay_backlog(trigger: &str) -> Backlog {

@@ -13,6 +13,7 @@ pub struct Sighting {
     pub connection: Arc<Connection>,
     pub sources: Vec<Backlog>,
     pub joins: bool,
+    pub shared: bool,
 }
 
 impl Triggers {
@@ -27,6 +28,7 @@ impl Triggers {
                 connection: plan.connection.clone(),
                 sources: plan.sources.iter().map(|source| source.subscription.clone()).collect(),
                 joins: plan.join.is_some(),
+                shared: handle.shared.is_some(),
             }
         };
         let all = self.all();

@@ -8,15 +8,21 @@ use tokio_util::sync::CancellationToken;
 
 use super::{engine::Feed, plan::Plan, record::Record, service::Services};
 use crate::{
+    definition,
     error::{Error, Result, clip, headline},
     message::{dead_letter, time},
     proto::{self, ReceiverState, TriggerCounters, TriggerStatus},
     receiver::{Lender, stream::Loan},
+    state::{Kind, Revision, Shared, State},
 };
 
 pub struct Handle {
     pub lender: Lender,
     pub services: Arc<Services>,
+    /// Has its record, history and joins.
+    pub state: Arc<dyn State>,
+    /// The same store, if replicas share the trigger.
+    pub shared: Option<Arc<dyn Shared>>,
     pub view: Mutex<View>,
     pub commands: mpsc::UnboundedSender<Command>,
     /// Wakes the engine. Its receivers share it.
@@ -46,7 +52,9 @@ pub type Edit = Box<dyn FnOnce(&mut Record) -> Result<()> + Send>;
 pub enum Command {
     /// Stores what the edit makes of the record, and follows it with the plan, if one is given.
     Change(Edit, Option<Arc<Plan>>, oneshot::Sender<Result<()>>),
-    /// Removes the record and drains.
+    /// Follows a shared record that has been stored.
+    Follow(Box<Record>, Revision, Arc<Plan>, oneshot::Sender<Result<()>>),
+    /// Removes the record, unless it is shared, and drains.
     Delete(oneshot::Sender<Result<()>>),
     /// Lends the delivery with this number for reading.
     Lend(u64, oneshot::Sender<Result<Loan>>),
@@ -73,9 +81,18 @@ impl Handle {
     pub async fn change(
         &self,
         plan: Option<Arc<Plan>>,
-        edit: impl FnOnce(&mut Record) -> Result<()> + Send + 'static,
+        edit: impl Fn(&mut Record) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.command(|reply| Command::Change(Box::new(edit), plan, reply)).await?;
+        if let Some(store) = &self.shared {
+            let name = self.plan().name.clone();
+            let amend = |record: Option<Record>| {
+                let mut record = record.ok_or_else(|| definition::unknown("trigger", &name))?;
+                edit(&mut record).map(|()| Some(record))
+            };
+            definition::amend(&**store, Kind::Trigger, &name, amend).await?;
+        } else {
+            self.command(|reply| Command::Change(Box::new(edit), plan, reply)).await?;
+        }
         self.await_receivers().await;
         Ok(())
     }
@@ -123,12 +140,20 @@ impl Handle {
                 view.plan.services().chain(resolver).find(|s| !self.services.is_served(s))?;
             Some(format!("nobody serves the service {service}"))
         };
+        let stateless = || {
+            let store = self
+                .shared
+                .as_ref()
+                .filter(|_| view.plan.is_serial() || view.plan.keeps_state())?;
+            store.standing().borrow().trouble.as_ref().map(ToString::to_string)
+        };
         let (last_error, last_error_time) = view.last_error.clone().unzip();
         let status = TriggerStatus {
             state: view.record.state().into(),
             cause: view
                 .record
                 .cause()
+                .or_else(stateless)
                 .or_else(disconnected)
                 .or_else(|| view.outage.clone())
                 .or_else(unserved)

@@ -122,7 +122,6 @@ impl Plan {
         each("rules", &plan.rules, MAX_RULES, |rule| {
             rule.target.iter().try_for_each(|target| target.check(&plan))
         })?;
-        plan.check_rivals()?;
         Ok(plan)
     }
 
@@ -143,7 +142,7 @@ impl Plan {
     }
 
     /// Refuses what would go wrong in silence if another replica took some of the messages.
-    fn check_rivals(&self) -> Result<()> {
+    pub fn check_rivals(&self) -> Result<()> {
         let (field, loss) = match (&self.join, &self.detection) {
             _ if !self.connection.has_rivals => return Ok(()),
             (Some(_), _) => ("join", "split its joins"),
@@ -154,7 +153,7 @@ impl Plan {
         };
         let message = format!(
             "this server keeps its state to itself, so a second one on the broker would {loss}; \
-             if it is the only one, set single_replica: true in the configuration"
+             share it through state.url in the configuration, or set single_replica: true there"
         );
         Err(Reason::Unsupported.because(message).at(field))
     }
@@ -178,6 +177,11 @@ impl Plan {
 
     pub fn has_targets(&self) -> bool {
         self.send_batch > 0
+    }
+
+    /// Whether it has joins or a history.
+    pub fn keeps_state(&self) -> bool {
+        self.join.is_some() || self.detection.as_ref().is_some_and(|d| d.ttl.is_some())
     }
 
     pub fn is_serial(&self) -> bool {

@@ -80,6 +80,20 @@ impl Record {
         Ok(())
     }
 
+    /// Adds to a newly stored record what a replica's engine has changed since `base`, to get `own`.
+    /// Where both changed the halt, the stored one stays unless it is the milder.
+    pub fn merge(mut self, base: &Self, own: &Self) -> Self {
+        let is_milder = |stored: &Halt| stored.transient && own.halt.iter().any(|h| !h.transient);
+        let yields = self.halt == base.halt || self.halt.as_ref().is_some_and(is_milder);
+        if own.halt != base.halt && yields && !self.disabled {
+            self.halt.clone_from(&own.halt);
+        }
+        if self.trigger.etag == own.trigger.etag {
+            self.stale_joins &= own.stale_joins;
+        }
+        self
+    }
+
     pub fn handle_restart(&mut self) {
         self.suspended &= !std::mem::take(&mut self.until_restart);
     }
@@ -102,6 +116,21 @@ mod tests {
         assert_eq!(record.state(), TriggerState::Disabled);
         record.obey(Order::Enable).unwrap();
         assert_eq!(record.state(), TriggerState::Enabled);
+    }
+
+    #[test]
+    fn a_halt_that_is_not_stored_yet_survives_other_changes_but_disabling() {
+        let halted = |transient| Record {
+            halt: Some(Halt { cause: String::new(), transient }),
+            ..Record::default()
+        };
+        let (base, fatal, transient) = (Record::default(), halted(false), halted(true));
+        let suspended = after(&[Order::Suspend { until_restart: false }]).merge(&base, &fatal);
+        assert!(suspended.suspended && suspended.halt == fatal.halt);
+        assert_eq!(after(&[Order::Disable]).merge(&base, &fatal).halt, None);
+        assert_eq!(transient.clone().merge(&base, &fatal), fatal);
+        assert_eq!(fatal.clone().merge(&base, &transient), fatal);
+        assert_eq!(base.clone().merge(&fatal, &fatal), base);
     }
 
     #[test]

@@ -162,6 +162,7 @@ impl Rig {
             connections: Connections::new([connection]),
             receivers: crate::receiver::Receivers::load(state.clone()).await.unwrap(),
             state,
+            shared: None,
             producer: Producer::new(budget.clone()),
             budget,
             durables: Default::default(),

@@ -28,6 +28,7 @@ pub enum Kind {
     Artemis,
     Kafka,
     Nats,
+    Postgres,
     Rabbitmq,
     Redis,
 }
@@ -43,6 +44,7 @@ impl Kind {
             Self::Artemis => r"Message Broker version (\S+)",
             Self::Kafka => r"Kafka version: (\S+)",
             Self::Nats => r"Version: +(\S+)",
+            Self::Postgres => r"starting PostgreSQL (\S+)",
             Self::Rabbitmq => r"Starting RabbitMQ (\S+ on Erlang \S+)",
             Self::Redis => r"Redis version=([^,]+)",
         }
@@ -67,6 +69,7 @@ impl fmt::Display for Kind {
             Self::Artemis => "Artemis",
             Self::Kafka => "Kafka",
             Self::Nats => "NATS",
+            Self::Postgres => "Postgres",
             Self::Rabbitmq => "RabbitMQ",
             Self::Redis => "Redis",
         })

@@ -53,6 +53,7 @@ impl Broker {
             #[cfg(not(feature = "kafka"))]
             Kind::Kafka => anyhow::bail!("this build has no Kafka client"),
             Kind::Nats => self.measure::<nats::Nats>(queue, count).await,
+            Kind::Postgres => anyhow::bail!("PostgreSQL is not a broker"),
             Kind::Rabbitmq => self.measure::<rabbitmq::RabbitMq>(queue, count).await,
             Kind::Redis => self.measure::<redis::Redis>(queue, count).await,
         }

@@ -7,6 +7,7 @@ mod growth;
 mod listener;
 mod memory;
 mod providers;
+mod replicas;
 mod triggers;
 mod upload;
 
@@ -28,6 +29,7 @@ pub static ROWS: &[Row] = &[
     memory::ROW,
     growth::ROW,
     listener::ROW,
+    replicas::ROW,
 ];
 
 pub struct Row {

@@ -51,9 +51,13 @@ impl Server {
     }
 
     pub async fn configured(options: &Options, connection: &str) -> Result<Self> {
+        Self::with_config(options, &format!("connections: {{default: {connection}}}\n")).await
+    }
+
+    pub async fn with_config(options: &Options, yaml: &str) -> Result<Self> {
         let dir = options.private_dir()?;
         let config = dir.path().join("triggerd.yaml");
-        fs::write(&config, format!("connections: {{default: {connection}}}\n"))?;
+        fs::write(&config, yaml)?;
         let mut command = serve(dir.path());
         command.arg("--config").arg(config);
         Self::run(command, dir, options.window).await

@@ -29,7 +29,7 @@ use crate::{
     message::time,
     proto::AgentActivity,
     provider::Backlog,
-    state::State,
+    state::{Shared, State},
     telemetry::{meters::MAX_NAMED, sheet::Sheet},
 };
 
@@ -84,6 +84,10 @@ impl Surveys {
         }
         let (state, agents) = (api.context.state.clone(), api.agents.clone());
         started.extend(self.refresh("state".into(), LOCAL_PAUSE, || joins(state, wanted.joins)));
+        if let Some(store) = api.context.shared.clone() {
+            let ask = || shared_joins(store, wanted.shared_joins);
+            started.extend(self.refresh("shared_state".into(), LOCAL_PAUSE, ask));
+        }
         started.extend(self.refresh("agents".into(), LOCAL_PAUSE, || forwarding(agents)));
         let ask = || machine::survey(dir.to_owned(), api.agents.clone());
         started.extend(self.refresh("machine".into(), LOCAL_PAUSE, ask));
@@ -216,6 +220,12 @@ async fn joins(state: Arc<dyn State>, triggers: Vec<String>) -> Result<Sheet> {
         sheet.gauge("triggerd_open_joins", help, &[("trigger", &trigger)], count as f64);
     }
     Ok(sheet)
+}
+
+/// Fails while the store is away, also with no joins to count.
+async fn shared_joins(store: Arc<dyn Shared>, triggers: Vec<String>) -> Result<Sheet> {
+    store.standing().borrow().trouble.clone().map_or(Ok(()), Err)?;
+    joins(store, triggers).await
 }
 
 async fn forwarding(agents: Arc<Agents>) -> Result<Sheet> {

@@ -23,8 +23,9 @@ const UNNAMED: &str = "(unnamed)";
 #[derive(Default)]
 pub struct Interests {
     pub backlogs: Vec<Interest>,
-    /// The triggers that join.
+    /// The triggers that join: this server's own, and those that replicas share.
     pub joins: Vec<String>,
+    pub shared_joins: Vec<String>,
 }
 
 pub struct Interest {
@@ -62,7 +63,8 @@ pub fn report(sheet: &mut Sheet, api: &Api, steady: &mut Steady) -> Interests {
         let used = trigger.status.counters.is_some_and(|counters| counters.dead_lettered > 0);
         let dead_letters = (dead_letter::queue_of_trigger(&trigger.name), used);
         interests.add(&trigger.connection, &trigger.sources, dead_letters);
-        interests.joins.extend(trigger.joins.then_some(trigger.name));
+        let joins = if trigger.shared { &mut interests.shared_joins } else { &mut interests.joins };
+        joins.extend(trigger.joins.then_some(trigger.name));
     }
 
     let (consumers, mut unnamed) = api.consumers.census();

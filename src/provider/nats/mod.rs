@@ -59,6 +59,7 @@ impl Broker for Nats {
         let max_message_bytes = self.settings.max_message_bytes.unwrap_or(USUAL_MESSAGE_BYTES);
         Capabilities {
             max_message_bytes,
+            limbo: Some(self.settings.lease),
             namespaces: false,
             deduplicates: true,
             ..Capabilities::PLAIN

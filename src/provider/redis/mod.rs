@@ -83,6 +83,7 @@ impl Broker for Redis {
         Capabilities {
             max_message_bytes: max_message_bytes(&self.settings),
             lease: Some(self.settings.lease),
+            limbo: Some(self.settings.lease),
             namespaces: false,
             ..Capabilities::PLAIN
         }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::{
+    claims::term_of,
     clerk::Clerk,
     job::{Ending, Job, Step},
 };
 use crate::{
     message::{dead_letter::Cause, time},
     proto::DeadLetterReason,
-    state::{Change, Mark, OpenJoin},
+    state::{Change, Mark, OpenJoin, Term},
     trigger::{
         history::Verdict,
         join::{self, Arrival, MAX_KEY_BYTES},
@@ -24,7 +25,7 @@ impl Clerk {
     /// Sets each job's next step, or puts it off. The jobs have guards of `plan`, and their keys to
     /// themselves.
     pub async fn admit(&self, plan: &Plan, jobs: &mut [Box<Job>]) {
-        let (state, now) = (&self.context.state, time::now_millis());
+        let (state, now) = (&self.handle.state, time::now_millis());
         let guards = || jobs.iter().filter_map(|job| job.guard.as_deref());
         let history_keys: Vec<_> = guards().filter_map(|guard| guard.history_key.clone()).collect();
         let join_keys: Vec<_> = guards().filter_map(|guard| guard.join_key.clone()).collect();
@@ -33,7 +34,7 @@ impl Clerk {
             false => self.insist(|| state.marks(&self.name, history_keys.clone(), now)).await,
         }
         .into_iter();
-        let mut joins = self.live_joins(plan, join_keys).await.into_iter();
+        let mut joins = self.live_joins(plan, join_keys, term_of(&*jobs)).await.into_iter();
 
         let mut verdicts = Vec::with_capacity(jobs.len());
         let (mut wanting_parts, mut keys, mut read) = (Vec::new(), Vec::new(), 0);
@@ -86,11 +87,16 @@ impl Clerk {
 
     /// The open join of each key. One that is over is closed first, and its parts become dead
     /// letters. The caller has the keys to itself.
-    pub async fn live_joins(&self, plan: &Plan, keys: Vec<String>) -> Vec<Option<OpenJoin>> {
+    pub async fn live_joins(
+        &self,
+        plan: &Plan,
+        keys: Vec<String>,
+        term: Option<Term>,
+    ) -> Vec<Option<OpenJoin>> {
         if keys.is_empty() {
             return Vec::new();
         }
-        let mut joins = self.insist(|| self.context.state.joins(&self.name, keys.clone())).await;
+        let mut joins = self.insist(|| self.handle.state.joins(&self.name, keys.clone())).await;
         let now = time::now_millis();
         let (mut over, mut weight) = (Vec::new(), 0);
         for (key, open) in keys.into_iter().zip(&mut joins) {
@@ -101,15 +107,15 @@ impl Clerk {
             over.push(key);
             weight += ended.weight;
             if weight > PARTS_BYTES {
-                self.expire(plan, std::mem::take(&mut over)).await;
+                self.expire(plan, std::mem::take(&mut over), term).await;
                 weight = 0;
             }
         }
-        self.expire(plan, over).await;
+        self.expire(plan, over, term).await;
         joins
     }
 
-    async fn expire(&self, plan: &Plan, keys: Vec<String>) {
+    async fn expire(&self, plan: &Plan, keys: Vec<String>, term: Option<Term>) {
         let joins = self.parts(&plan.connection, keys.clone()).await;
         let cause =
             Cause::new(DeadLetterReason::JoinExpired, "its join ended before all parts came");
@@ -118,7 +124,7 @@ impl Clerk {
         let count = letters.len() as u64;
         self.send_dead_letters(&plan.connection, letters).await;
         let close = |key| Change::CloseJoin { trigger: self.name.clone(), key };
-        self.commit(keys.into_iter().map(close).collect()).await;
+        self.commit(keys.into_iter().map(close).collect(), term).await;
         if count > 0 {
             self.handle.view.lock().other_dead_letters += count;
         }

@@ -9,7 +9,7 @@ use crate::{
     context::Context,
     error::Result,
     message::{Message, dead_letter},
-    state::Change,
+    state::{Change, Term},
     telemetry,
     trigger::{engine::job::JobPart, handle::Handle},
 };
@@ -39,9 +39,15 @@ impl Clerk {
         }
     }
 
-    pub async fn commit(&self, changes: Vec<Change>) {
-        if !changes.is_empty() {
-            self.insist(|| self.context.state.commit(changes.clone())).await;
+    /// Fails only if the changes were made under claims of a `term` that is over.
+    pub async fn commit(&self, changes: Vec<Change>, term: Option<Term>) -> bool {
+        match self.handle.shared.as_ref().zip(term) {
+            _ if changes.is_empty() => true,
+            Some((store, term)) => store.commit_in(term, changes).await.is_ok(),
+            None => {
+                self.insist(|| self.handle.state.commit(changes.clone())).await;
+                true
+            }
         }
     }
 
@@ -63,7 +69,7 @@ impl Clerk {
         if keys.is_empty() {
             return Vec::new();
         }
-        let joins = self.insist(|| self.context.state.parts(&self.name, keys.clone())).await;
+        let joins = self.insist(|| self.handle.state.parts(&self.name, keys.clone())).await;
         let hold = |part: &JobPart| connection.hold_body(&part.message);
         let with_holds = |parts: Vec<_>| {
             let parts: Vec<_> = parts.into_iter().map(JobPart::from).collect();

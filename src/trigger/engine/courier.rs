@@ -46,7 +46,9 @@ impl Clerk {
         let mut fates = vec![Fate::Unsent; jobs.len()];
         let sending = async {
             try_join_all(counts).await?;
-            self.start(std::slice::from_ref(jobs)).await;
+            if !self.start(std::slice::from_ref(jobs)).await {
+                return Err(Reason::StoreUnavailable.because("this replica has lost its lease"));
+            }
             self.send_in_order(target, jobs, &mut fates).await
         };
         let outage = sending.await.err();

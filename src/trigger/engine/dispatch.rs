@@ -56,7 +56,7 @@ impl Engine {
 
     /// How many more invocations may start.
     pub(super) fn free(&self) -> usize {
-        let stopped = self.record.halt.is_some() || self.inlets.is_empty();
+        let stopped = self.record.halt.is_some() || self.inlets.is_empty() || !self.may_start();
         if stopped { 0 } else { self.concurrency().saturating_sub(self.runs.len() + self.starting) }
     }
 
@@ -144,9 +144,9 @@ impl Engine {
         let by_count =
             self.plan.detection.as_ref().is_some_and(|detection| detection.ttl.is_none());
         self.hand_off(|clerk| async move {
-            clerk.start(&batches).await;
+            let started = clerk.start(&batches).await;
             // Without a history, the broker's count is the only evidence that the job has run.
-            let recorded = !by_count || try_join_all(counted).await.is_ok();
+            let recorded = started && (!by_count || try_join_all(counted).await.is_ok());
             Done::Started { route, slots, batches, recorded }
         });
     }

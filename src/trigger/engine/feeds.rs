@@ -125,6 +125,9 @@ impl Engine {
 
     /// What the trigger's own state asks of its receivers.
     fn restraint(&self) -> Option<Restraint> {
+        if let Some(cause) = self.standby().filter(|_| !self.record.disabled) {
+            return Some(Restraint::new(Level::Aside, format!("on standby, since {cause}")));
+        }
         let level = if self.record.disabled { Level::Disabled } else { Level::Paused };
         self.record.cause().map(|cause| Restraint::new(level, format!("its trigger: {cause}")))
     }

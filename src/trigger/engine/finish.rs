@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 
 use super::{
     Feed,
+    claims::term_of,
     clerk::Clerk,
     job::{Ending, Job, Step},
 };
@@ -42,26 +43,32 @@ fn watch(batch: &[Addressed]) -> Watch {
 }
 
 impl Clerk {
-    /// Records that the jobs are about to run.
-    pub async fn start(&self, batches: &[Vec<Box<Job>>]) {
+    /// Records that the jobs are about to run, and tells whether they may.
+    pub async fn start(&self, batches: &[Vec<Box<Job>>]) -> bool {
         let (mut changes, now) = (Vec::new(), time::now_millis());
         for job in batches.iter().flatten() {
             changes.extend(self.mark(job, Some(Mark::Started), now));
             changes.extend(self.xor_join(job).map(|(key, join)| self.rewrite(key, join.clone())));
         }
-        self.commit(changes).await;
+        match term_of(batches.iter().flatten()) {
+            None => self.commit(changes, None).await,
+            term => self.while_leased(self.commit(changes, term)).await == Some(true),
+        }
     }
 
     /// Records that a job's run is known to have had no effect. If this write is lost, the message
     /// is in doubt after a crash, which is safe.
     pub fn unstart(&self, job: &Job) {
         if let Some(change) = self.mark(job, None, 0) {
-            drop(self.context.state.commit(vec![change]));
+            drop(match self.handle.shared.as_ref().zip(job.term()) {
+                Some((store, term)) => store.commit_in(term, vec![change]),
+                None => self.handle.state.commit(vec![change]),
+            });
         }
     }
 
-    /// Does all that the jobs' endings need before their acknowledgement.
-    pub async fn finish(&self, jobs: &[Box<Job>]) {
+    /// Does all that the jobs' endings need before their acknowledgement, and tells whether it could.
+    pub async fn finish(&self, jobs: &[Box<Job>]) -> bool {
         let (mut changes, mut holds, now) = (Vec::new(), Vec::new(), time::now_millis());
         for together in jobs.chunk_by(|a, b| Arc::ptr_eq(a.feed.connection(), b.feed.connection()))
         {
@@ -80,8 +87,9 @@ impl Clerk {
             }
             self.send_dead_letters(together[0].feed.connection(), letters).await;
         }
-        self.commit(changes).await;
+        let committed = self.commit(changes, term_of(jobs)).await;
         drop(holds);
+        committed
     }
 
     /// Sends a successful outcome's messages; on a transacted connection, together with the

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     Done, Engine,
+    claims::LANE_CHECK,
     job::{Ending, Job, Step},
 };
 use crate::{
@@ -60,8 +61,12 @@ impl Engine {
                 job.not_before = None;
             }
             match &job.step {
+                _ if self.must_give_up_claim(&job) => self.readmit(job),
                 _ if job.not_before.is_some_and(|due| due > self.now) => {
                     self.schedule.delay(job.seat, job.not_before.unwrap_or(self.now), job);
+                }
+                Step::Admit if self.must_wait_for_lane(&job) => {
+                    self.schedule.delay(job.seat, self.now + LANE_CHECK, job);
                 }
                 Step::Admit if self.must_wait_for_memory(&job) => {
                     self.schedule.delay(job.seat, self.now + MEMORY_CHECK, job);
@@ -84,8 +89,7 @@ impl Engine {
         // Apart, so that a dead-letter queue that is away holds up nothing else.
         for jobs in [finishing, burying].into_iter().filter(|jobs| !jobs.is_empty()) {
             self.hand_off(|clerk| async move {
-                clerk.finish(&jobs).await;
-                Done::Finished(jobs)
+                if clerk.finish(&jobs).await { Done::Finished(jobs) } else { Done::Fenced(jobs) }
             });
         }
         let lazily = self.plan.ack_mode == AckMode::DupsOk;
@@ -118,14 +122,20 @@ impl Engine {
             let mut batch: Vec<_> = jobs.extract_if(.., alike).collect();
             self.admitting += batch.len();
             self.hand_off(|clerk| async move {
-                clerk.admit(&plan, &mut batch).await;
+                match clerk.arbiter(&plan) {
+                    Some(store) => {
+                        Box::pin(clerk.claim_and_admit(&**store, &plan, &mut batch)).await
+                    }
+                    None => clerk.admit(&plan, &mut batch).await,
+                }
                 Done::Admitted(batch)
             });
         }
     }
 
-    pub(super) fn handle_admitted(&mut self, jobs: Vec<Box<Job>>) {
+    pub(super) fn handle_admitted(&mut self, mut jobs: Vec<Box<Job>>) {
         self.admitting -= jobs.len();
+        let contended = self.note_claims(&mut jobs);
         for mut job in jobs {
             let stored = job.guard.iter().flat_map(|guard| &guard.parts);
             let stored: usize = stored.map(|part| part.message.weight()).sum();
@@ -133,6 +143,9 @@ impl Engine {
             self.unticketed_bytes += stored;
             job.unticketed_bytes += stored;
             self.moving.push_back(job);
+        }
+        if contended {
+            self.review_jobs();
         }
     }
 

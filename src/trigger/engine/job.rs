@@ -17,7 +17,7 @@ use crate::{
     },
     proto::DeliveryMode,
     receiver::{Held, Ticket},
-    state::{OpenJoin, Part},
+    state::{Claim, OpenJoin, Part},
     trigger::{
         history::{Detection, message_key},
         plan::Plan,
@@ -107,6 +107,12 @@ pub struct Guard {
     /// What to do if the resolver calls it new.
     pub if_new: Step,
     pub resolver_calls: u32,
+    /// Keeps other replicas from its keys.
+    pub claim: Option<Claim>,
+    /// How often in a row it has not got them.
+    pub refusals: u32,
+    /// It ran with success, and its claim ended before that was recorded.
+    pub succeeded: bool,
 }
 
 impl Job {
@@ -259,6 +265,9 @@ impl Guard {
             put_off: false,
             if_new: Step::Run,
             resolver_calls: 0,
+            claim: None,
+            refusals: 0,
+            succeeded: false,
         }))
     }
 

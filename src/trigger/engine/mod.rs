@@ -8,6 +8,7 @@
 #![allow(clippy::vec_box, clippy::boxed_local)]
 
 mod admit;
+mod claims;
 mod clerk;
 mod courier;
 mod dispatch;
@@ -18,6 +19,7 @@ mod job;
 mod lend;
 mod monitor;
 mod outcome;
+mod replica;
 mod send;
 mod sweep;
 mod trace;
@@ -40,6 +42,7 @@ use self::{
     feeds::{Inlet, Tickets},
     job::Job,
     monitor::Monitor,
+    replica::Replica,
     send::Outage,
     sweep::{Findings, Sweep},
 };
@@ -60,7 +63,7 @@ use crate::{
     error::Result,
     proto::TriggerCounters,
     receiver::{Leases, Lender},
-    state::Kind,
+    state::{Claim, Kind, Revision, State},
     telemetry::meters::HandlerMeter,
 };
 
@@ -71,8 +74,11 @@ enum Done {
     Sent(Vec<Box<Job>>, Result<()>),
     Delivered(Arc<Target>, Vec<Box<Job>>, Report),
     Finished(Vec<Box<Job>>),
+    Fenced(Vec<Box<Job>>),
     Found(Findings),
     Swept(Vec<String>),
+    Elected(Option<Claim>),
+    Stored { failed: bool },
 }
 
 struct Engine {
@@ -82,6 +88,8 @@ struct Engine {
     record: Record,
     /// The engine itself has changed the record, and has yet to store and follow it.
     record_changed: bool,
+    /// Present if replicas share the trigger.
+    replica: Option<Box<Replica>>,
     draining: bool,
     deleted: bool,
     /// The time of the present round.
@@ -129,11 +137,13 @@ struct Engine {
 }
 
 /// Starts a trigger. Cancelling `abort` ends it at once, and its messages go back to the broker.
+/// A shared record has a `revision`.
 pub fn start(
     context: &Context,
     services: &Arc<Services>,
     record: Record,
     plan: Arc<Plan>,
+    revision: Option<Revision>,
     abort: CancellationToken,
 ) -> Arc<Handle> {
     let (commands, command_inbox) = mpsc::unbounded_channel();
@@ -149,7 +159,12 @@ pub fn start(
         outage: None,
         last_error: None,
     };
+    let shared = context.shared.clone().filter(|_| revision.is_some());
+    let replica = shared.clone().zip(revision);
+    let replica = replica.map(|(store, at)| Box::new(Replica::new(store, record.clone(), at)));
     let handle = Arc::new(Handle {
+        state: shared.clone().map_or(context.state.clone(), |store| store as Arc<dyn State>),
+        shared,
         lender: Lender::trigger(),
         services: services.clone(),
         view: Mutex::new(view),
@@ -160,6 +175,8 @@ pub fn start(
     });
     let clerk = Clerk { context: context.clone(), handle: handle.clone(), name: plan.name.clone() };
     let mut engine = Box::new(Engine::new(clerk, Arc::new(mailbox), record, plan));
+    engine.replica = replica;
+    engine.tend_replica();
     engine.connect();
     let kept = handle.clone();
     context.tasks.spawn(async move {
@@ -181,6 +198,7 @@ impl Engine {
             plan,
             record,
             record_changed: false,
+            replica: None,
             draining: false,
             deleted: false,
             now: Instant::now(),
@@ -219,7 +237,7 @@ impl Engine {
         mut commands: mpsc::UnboundedReceiver<Command>,
         mut news: mpsc::UnboundedReceiver<News>,
     ) {
-        let handle = self.clerk.handle.clone();
+        let (handle, is_shared) = (self.clerk.handle.clone(), self.replica.is_some());
         loop {
             let wake_at = self.round(&mut news);
             if mem::take(&mut self.record_changed) {
@@ -234,6 +252,7 @@ impl Engine {
                 Some(done) = self.errands.next() => self.at_once(|engine| engine.handle_done(done)),
                 Some(command) = commands.recv() => self.obey(command).await,
                 () = handle.wake.notified() => {}
+                () = Replica::news(&mut self.replica), if is_shared => {}
                 () = sleep_until_some(wake_at) => {}
                 () = handle.draining.cancelled(), if !self.draining => self.drain(),
             }
@@ -267,6 +286,7 @@ impl Engine {
             self.clerk.handle.wake.notify_one();
         }
         let due = [
+            self.tend_replica(),
             self.ask_for_slots(),
             self.tend_monitor(),
             self.tend_sweep(),
@@ -313,7 +333,8 @@ impl Engine {
             Done::Admitted(jobs) => self.handle_admitted(jobs),
             Done::Started { route, slots, batches, recorded } => {
                 self.starting -= batches.len();
-                if recorded && self.record.halt.is_none() && !self.inlets.is_empty() {
+                let stopped = self.record.halt.is_some() || self.inlets.is_empty();
+                if recorded && !stopped && self.may_launch(&batches) {
                     return self.launch(&route, slots, batches);
                 }
                 for job in batches.into_iter().flatten() {
@@ -325,6 +346,9 @@ impl Engine {
             Done::Sent(jobs, sent) => self.handle_sent(jobs, sent),
             Done::Delivered(target, jobs, report) => self.handle_delivered(&target, jobs, report),
             Done::Finished(jobs) => jobs.into_iter().for_each(|job| self.complete(job)),
+            Done::Fenced(jobs) => self.handle_fenced(jobs),
+            Done::Elected(claim) => self.handle_election(claim),
+            Done::Stored { failed } => self.handle_storing(failed),
             Done::Found(findings) => self.handle_findings(findings),
             Done::Swept(keys) => self.handle_swept(keys),
         }
@@ -370,6 +394,13 @@ impl Engine {
         // Nobody may be waiting for the reply, which changes nothing.
         match command {
             Command::Change(edit, plan, reply) => drop(reply.send(self.change(edit, plan).await)),
+            Command::Follow(record, revision, plan, reply) => {
+                if let Some(replica) = &mut self.replica {
+                    self.record = replica.handle_stored(*record, revision, &self.record);
+                }
+                self.adopt(Some(plan).filter(|plan| !Arc::ptr_eq(plan, &self.plan)));
+                drop(reply.send(Ok(())));
+            }
             Command::Delete(reply) => {
                 let deleted = self.store(None).await;
                 if deleted.is_ok() {
@@ -392,6 +423,11 @@ impl Engine {
             self.store(Some(&record)).await?;
         }
         self.record = record;
+        self.adopt(plan);
+        Ok(())
+    }
+
+    fn adopt(&mut self, plan: Option<Arc<Plan>>) {
         if let Some(plan) = plan {
             self.changing_lanes |= self.plan.is_serial() != plan.is_serial();
             self.plan = plan;
@@ -400,7 +436,6 @@ impl Engine {
             self.forget_outages();
         }
         self.follow_record();
-        Ok(())
     }
 
     /// A suspension or resumption holds even if it cannot be stored.
@@ -413,6 +448,7 @@ impl Engine {
 
     fn follow_record(&mut self) {
         self.now = Instant::now();
+        self.tend_replica();
         self.connect();
         if self.record.suspended {
             self.check_unserved();
@@ -424,7 +460,8 @@ impl Engine {
     }
 
     async fn store(&mut self, record: Option<&Record>) -> Result<()> {
-        if self.deleted {
+        // A shared record is stored without holding up the engine.
+        if self.deleted || self.replica.is_some() {
             return Ok(());
         }
         let value = record.map(|record| record.encode_to_vec());
@@ -433,6 +470,7 @@ impl Engine {
 
     fn drain(&mut self) {
         self.draining = true;
+        self.tend_replica();
         self.connect();
     }
 }

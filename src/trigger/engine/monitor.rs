@@ -37,7 +37,8 @@ impl Engine {
     /// Whether anything but an operator may end the suspension.
     fn may_resume(&self) -> bool {
         let halt = self.record.halt.as_ref().filter(|_| !self.record.suspended && !self.draining);
-        halt.is_some_and(|halt| halt.transient || self.plan.monitor.is_some())
+        self.standby().is_none()
+            && halt.is_some_and(|halt| halt.transient || self.plan.monitor.is_some())
     }
 
     /// Polls or resumes if that is due, and returns when it is due next.

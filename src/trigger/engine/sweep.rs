@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Done, Engine, job::join_turn};
-use crate::{message::time, trigger::join};
+use super::{Done, Engine, clerk::Clerk, job::join_turn};
+use crate::{
+    message::time,
+    trigger::{join, plan::Plan},
+};
 
 const PAGE: usize = 512;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -24,10 +27,29 @@ pub struct Sweep {
 }
 
 /// The keys of joins that are over.
+#[derive(Default)]
 pub struct Findings {
     keys: Vec<String>,
     /// After a search: where its next page starts, or nothing at its end.
     searched: Option<Option<String>>,
+}
+
+impl Clerk {
+    /// The joins that have expired, and with `after` a page's worth of those of earlier settings.
+    async fn find_joins(&self, plan: &Plan, after: Option<&String>, limit: usize) -> Findings {
+        let (state, name, now) = (&self.handle.state, &self.name, time::now_millis());
+        let mut keys = self.insist(|| state.expired_joins(name, now, limit)).await;
+        let mut searched = None;
+        if let Some(after) = after {
+            let page = self.insist(|| state.list_joins(name, after, PAGE)).await;
+            searched = Some(page.last().map(|(key, _)| key.clone()));
+            let over = page.into_iter().filter(|(_, j)| join::is_over(j, plan.join.as_ref(), now));
+            keys.extend(over.map(|(key, _)| key));
+            keys.sort_unstable();
+            keys.dedup();
+        }
+        Findings { keys, searched }
+    }
 }
 
 impl Engine {
@@ -53,19 +75,8 @@ impl Engine {
         // The keys that jobs hold must not fill the page.
         let (plan, after, limit) = (self.plan.clone(), self.sweep.after.clone(), PAGE + self.held);
         self.hand_off(|clerk| async move {
-            let (state, name, now) = (&clerk.context.state, &clerk.name, time::now_millis());
-            let mut keys = clerk.insist(|| state.expired_joins(name, now, limit)).await;
-            let mut searched = None;
-            if search {
-                let page = clerk.insist(|| state.list_joins(name, &after, PAGE)).await;
-                searched = Some(page.last().map(|(key, _)| key.clone()));
-                let over =
-                    page.into_iter().filter(|(_, j)| join::is_over(j, plan.join.as_ref(), now));
-                keys.extend(over.map(|(key, _)| key));
-                keys.sort_unstable();
-                keys.dedup();
-            }
-            Done::Found(Findings { keys, searched })
+            let finding = clerk.find_joins(&plan, search.then_some(&after), limit);
+            Done::Found(clerk.while_leased(finding).await.unwrap_or_default())
         });
         None
     }
@@ -89,7 +100,7 @@ impl Engine {
         keys.iter().for_each(|key| self.turns.join(join_turn(key), SWEEPER));
         let plan = self.plan.clone();
         self.hand_off(|clerk| async move {
-            clerk.live_joins(&plan, keys.clone()).await;
+            clerk.while_leased(clerk.sweep_joins(&plan, keys.clone())).await;
             Done::Swept(keys)
         });
     }

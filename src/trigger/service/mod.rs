@@ -113,6 +113,10 @@ impl Services {
         self.pool.lock().is_served(service)
     }
 
+    pub(super) fn served(&self) -> Vec<String> {
+        self.pool.lock().served()
+    }
+
     pub(super) fn throttle(self: &Arc<Self>, throttle: Throttle) {
         self.percent.store(throttle.concurrency_percent.unwrap_or(100), Ordering::Relaxed);
         let cap = throttle.max_total_concurrency.unwrap_or(u32::MAX).max(1);

@@ -65,6 +65,10 @@ impl<W: Clone, A> Pool<W, A> {
         self.services.get(service).is_some_and(|service| !service.workers.is_empty())
     }
 
+    pub fn served(&self) -> Vec<String> {
+        self.services.keys().filter(|name| self.is_served(name)).map(ToString::to_string).collect()
+    }
+
     pub fn attach(&mut self, id: u64, worker: W, services: Vec<Arc<str>>, slots: usize) {
         services.iter().for_each(|name| self.service(name).workers.push(id));
         let member = Member { worker, services, slots, used: 0, promised: None, taken: false };

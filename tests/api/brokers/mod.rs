@@ -24,4 +24,6 @@ mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
 pub mod relay;
+#[cfg(all(feature = "postgres", feature = "redis"))]
+mod replicas;
 mod table;

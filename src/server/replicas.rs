@@ -1,0 +1,103 @@
+//! The state that replicas share: its configuration, and keeping this server in step with it.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use url::Url;
+
+use super::{config::Text, connection_config::TlsConfig};
+use crate::{
+    api::Api,
+    body::BodyHolder,
+    error::{Error, Result},
+    provider::remote::Settings,
+    state::{Kind, Shared},
+};
+
+const DEFAULT_SCHEMA: &str = "triggerd";
+const DEFAULT_LEASE: Duration = Duration::from_secs(10);
+const LEAST_LEASE: Duration = Duration::from_secs(1);
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StateConfig {
+    url: Text<Url>,
+    username: Option<Text<String>>,
+    password: Option<Text<String>>,
+    tls: Option<TlsConfig>,
+    schema: Option<Text<String>>,
+    lease: Option<Text<humantime::Duration>>,
+}
+
+impl StateConfig {
+    pub fn paths(&mut self) -> impl Iterator<Item = &mut Text<PathBuf>> {
+        self.tls.iter_mut().flat_map(TlsConfig::paths).flatten()
+    }
+
+    /// It waits only a little for a store that is away.
+    pub async fn open(&self) -> Result<Arc<dyn Shared>> {
+        let lease = self.lease.as_ref().map_or(DEFAULT_LEASE, |lease| *lease.0);
+        if !(LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
+            return Err(Error::invalid("lease", "give a lease from 1s to 1h"));
+        }
+        let settings = Settings {
+            username: self.username.clone().map(|text| text.0),
+            password: self.password.clone().map(|text| text.0),
+            tls: self.tls.as_ref().map(TlsConfig::files).transpose()?.unwrap_or_default(),
+            lease,
+            ..Settings::new(self.url.0.clone())
+        };
+        connect(&settings, self.schema.as_ref().map_or(DEFAULT_SCHEMA, |text| &text.0)).await
+    }
+}
+
+#[cfg(feature = "postgres")]
+async fn connect(settings: &Settings, schema: &str) -> Result<Arc<dyn Shared>> {
+    Ok(Arc::new(crate::state::Postgres::open(settings, schema).await?))
+}
+
+#[cfg(not(feature = "postgres"))]
+async fn connect(_: &Settings, _: &str) -> Result<Arc<dyn Shared>> {
+    let message = "this build has no PostgreSQL; build it with the feature postgres";
+    Err(crate::error::Reason::Unsupported.because(message))
+}
+
+/// Starts the shared consumers and triggers, at once or when the store is back.
+pub async fn take_part(api: &Api) {
+    let Some(store) = &api.context.shared else { return };
+    let (own, kept) = (api.clone(), store.clone());
+    let taking_part = async move {
+        tokio::join!(follow(&own, &*kept), own.triggers.keep_offering(&*kept));
+    };
+    api.context.tasks.spawn(api.stopped.clone().run_until_cancelled_owned(taking_part));
+    store.catch_up().await;
+}
+
+async fn follow(api: &Api, store: &dyn Shared) {
+    let mut followed = 0;
+    loop {
+        for revised in store.revisions(followed).await {
+            followed = revised.revision;
+            match revised.kind {
+                Kind::Consumer => api.consumers.follow(revised).await,
+                Kind::Trigger => api.triggers.follow(store, revised).await,
+                Kind::Setting => api.triggers.follow_setting(revised),
+            }
+        }
+    }
+}
+
+/// The joins that can have parts in a shared body store.
+pub struct Joins(pub Arc<dyn BodyHolder>, pub Option<Arc<dyn Shared>>);
+
+#[async_trait]
+impl BodyHolder for Joins {
+    async fn needs_body(&self, body: &str) -> Result<bool> {
+        match (self.0.needs_body(body).await?, &self.1) {
+            (false, Some(shared)) => shared.needs_body(body).await,
+            (needed, _) => Ok(needed),
+        }
+    }
+}
