@@ -136,7 +136,7 @@ impl Api {
             if let Some(subject) = subject.as_deref().map(quote) {
                 let (user, call) = (caller.name(), path.rsplit('/').next());
                 let failure = result.as_ref().err().map(|error| error.reason().name());
-                tracing::info!(user, %peer, call, %subject, failure, "administrative change");
+                tracing::info!(target: "triggerd::audit", user, %peer, call, %subject, failure, "administrative change");
             }
             result
         });

@@ -9,6 +9,8 @@ use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 const LEVELS: &str = "warn,triggerd=info";
 /// These clients log each expected refusal as an error, and again at each retry.
 const SILENCED: &str = "lapin=off,async_nats::connector=off";
+/// A quieter log still has the administrative changes.
+const AUDIT: &str = "triggerd::audit=info";
 
 #[derive(Clone, Copy, Default, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -21,7 +23,7 @@ pub enum LogFormat {
 pub fn start(format: LogFormat) {
     let levels = std::env::var(EnvFilter::DEFAULT_ENV).ok().filter(|levels| !levels.is_empty());
     let levels = levels.as_deref().unwrap_or(LEVELS);
-    let filter = EnvFilter::new(format!("{SILENCED},{levels}"));
+    let filter = EnvFilter::new(format!("{SILENCED},{AUDIT},{levels}"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
     // A program that embeds the server keeps the log that it has set up.
     let _ = match format {

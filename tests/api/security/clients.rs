@@ -1,6 +1,10 @@
 //! The commands, agents and endpoints as clients with TLS and tokens.
 
-use std::{fs, process::Output, sync::Arc};
+use std::{
+    fs,
+    process::{Output, Stdio},
+    sync::Arc,
+};
 
 use tokio::{net::TcpListener, process::Command, sync::mpsc, task::JoinSet};
 use tonic::transport::{Certificate, Identity, ServerTlsConfig, server::TcpIncoming};
@@ -54,7 +58,9 @@ async fn the_command_of_a_worker_calls_as_the_worker_does() {
     rig.create_trigger(trigger("t", &["in"], "s")).await.unwrap();
     rig.send("in", [message("m")]).await;
     let line = "work s --ca-file ca.pem --cert-file client.pem --key-file client.key --";
-    let _worker = command(&rig, line).args([BINARY, "send", "out"]).spawn().unwrap();
+    let mut work = command(&rig, line);
+    work.args([BINARY, "send", "out"]).stdout(Stdio::null()).stderr(Stdio::null());
+    let _worker = work.spawn().unwrap();
     rig.await_depth("out", 1).await;
 }
 

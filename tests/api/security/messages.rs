@@ -51,9 +51,9 @@ async fn an_ack_id_of_another_user_settles_and_shows_nothing() {
         ReceiveRequest { consumer: "bob".into(), ack_ids: ack_ids.clone(), ..Default::default() };
     assert_denied(bob.consumers().receive(receive).await, "ack_ids[0]");
     assert_denied(bob.consumers().receive_stream(held(&taken)).await, "ack_id");
-    let listener = Listener::open(bob.channel(), "bob", 0).await;
+    let mut listener = Listener::open(bob.channel(), "bob", 0).await;
     listener.send(ListenRequest { ack_ids, ..Default::default() });
-    assert_eq!(listener.rest().await.failures[0].reason, "PERMISSION_DENIED");
+    assert_eq!(listener.next().await.unwrap().unwrap().failures[0].reason, "PERMISSION_DENIED");
     assert_eq!(rig.depth("ann").await, 1);
     ann.acknowledge(&[taken]).await.unwrap();
 }
