@@ -11,5 +11,6 @@ lint:
       - proto/triggerd/v1/agent.proto
       - proto/triggerd/v1/consumer.proto
       - proto/triggerd/v1/destination.proto
+      - proto/triggerd/v1/receiver.proto
       - proto/triggerd/v1/trigger_service.proto
     RPC_RESPONSE_STANDARD_NAME: *resource_services

@@ -53,10 +53,18 @@ impl Consumer {
             let Some(held) = self.with_books(|books| self.take(books, ask))?.pop() else {
                 return Ok(None);
             };
+            let message = &held.message;
+            if reading.resume_only && reading.resumes(&message.id, &body::token(message)).is_none()
+            {
+                self.receiver.requeue(held);
+                self.receiver.options().taker.notify_one();
+                // Ends the wait, which would only meet the same message again.
+                return Ok(Some(None));
+            }
             drop(self.receiver.count_delivery(&[held.ticket]));
-            Ok(self.lend_stream(held))
+            Ok(self.lend_stream(held).map(Some))
         };
-        self.wait_to_lend(1, timeout, lend).await
+        Ok(self.wait_to_lend(1, timeout, lend).await?.flatten())
     }
 
     /// Lends as a stream a delivery that the caller holds. Cancel-safe.
@@ -94,6 +102,10 @@ impl Consumer {
             refuse("a consumer on a transacted connection cannot stream; use another connection")
         } else if reading.resume.as_ref().is_some_and(|r| r.message_id.is_empty() && r.offset > 0) {
             Err(Error::invalid("resume.message_id", "name the message that the offset is for"))
+        } else if reading.resume_only
+            && reading.resume.as_ref().is_none_or(|resume| resume.message_id.is_empty())
+        {
+            Err(Error::invalid("resume.message_id", "name the message that `resume_only` is for"))
         } else {
             self.check_open()
         }

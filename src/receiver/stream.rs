@@ -23,6 +23,7 @@ pub const DEFAULT_READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How a client wants to read.
 pub struct Reading {
     pub resume: Option<ResumePoint>,
+    pub resume_only: bool,
     pub auto_close: bool,
     chunk_size: usize,
     read_timeout: Duration,
@@ -53,6 +54,7 @@ impl Reading {
         let read_timeout = time::duration("read_timeout", request.read_timeout)?;
         Ok(Self {
             resume: request.resume.clone(),
+            resume_only: request.resume_only,
             auto_close: request.auto_close,
             chunk_size: request.chunk_size as usize,
             read_timeout: read_timeout.unwrap_or(DEFAULT_READ_TIMEOUT),

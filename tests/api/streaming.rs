@@ -115,6 +115,31 @@ async fn a_resume_point_applies_to_its_own_body_and_within_it() {
 }
 
 #[tokio::test]
+async fn resume_only_takes_its_own_message_and_leaves_another_first_in_line() {
+    let mut server = Server::with_consumer(|_| ()).await;
+    server.send("q", ["first", "second", "third"].map(message)).await;
+    let only = ReceiveStreamRequest { resume_only: true, ..next_of("c") };
+    let nameless = Download::try_open(server.channel(), only.clone()).await;
+    assert_refused(nameless, Code::InvalidArgument, "INVALID_ARGUMENT", "resume.message_id");
+    let mut first = Download::open(&server, next_of("c")).await;
+    first.rest().await.unwrap();
+    let again = first.resumed(only);
+
+    server.crash().await;
+    let mut resumed = Download::open(&server, again.clone()).await;
+    assert_eq!(resumed.start.offset, 5);
+    resumed.rest().await.unwrap();
+    assert!(!server.close_stream(&resumed.start, false).await.unwrap());
+
+    assert!(Download::try_open(server.channel(), again).await.unwrap().is_none());
+    for body in ["second", "third"] {
+        let mut next = Download::open(&server, next_of("c")).await;
+        assert_eq!(next.rest().await.unwrap(), body);
+        assert_eq!(delivery(&next.start).delivery_count, 1);
+    }
+}
+
+#[tokio::test]
 async fn a_cancelled_download_is_not_acknowledged_and_goes_to_others() {
     let (server, _, download) =
         half_read(|c| (c.lease, c.ack_mode) = (millis(300), AckMode::Auto.into())).await;
