@@ -3,6 +3,7 @@
 //! `cargo bench [--features kafka] -- [--rows 1,3] [--brokers nats,redis] [--scale 0.1]`
 
 mod body;
+mod ghz;
 mod link;
 mod machine;
 mod measure;

@@ -1,6 +1,11 @@
-//! A tonic server with triggerd's tuning that does nothing but stream a body from memory.
+//! A tonic server with triggerd's tuning that answers from memory and does nothing else.
 
-use std::{convert::Infallible, env, future::ready};
+use std::{
+    convert::Infallible,
+    env,
+    future::{Ready, ready},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use futures_util::{Stream, stream};
@@ -13,7 +18,8 @@ use tonic_prost::ProstCodec;
 use tower::service_fn;
 use triggerd::{
     proto::{
-        Chunk, ReceiveStreamRequest, ReceiveStreamResponse,
+        Chunk, Delivery, Message, ReceiveRequest, ReceiveResponse, ReceiveStreamRequest,
+        ReceiveStreamResponse, SendRequest, SendResponse,
         receive_stream_response::{End, Frame},
     },
     transport::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES},
@@ -22,6 +28,7 @@ use triggerd::{
 use crate::{
     Options,
     body::{Body, CHUNK_BYTES},
+    messages,
     process::command,
     server::Server,
 };
@@ -33,17 +40,33 @@ pub async fn start(options: &Options, body: &Body) -> Result<Server> {
     Server::run(command, options.private_dir()?, options.window).await
 }
 
-/// Answers every call as `ReceiveStream`.
+/// Answers `Send` with an id, `Receive` with a message, and every other call as `ReceiveStream`.
 pub async fn serve(chunks: u64) -> Result<()> {
     let body = Body::new(chunks);
-    let receive = service_fn(move |_: Request<ReceiveStreamRequest>| {
-        ready(Ok::<_, Status>(Response::new(frames(body.clone()))))
+    let stream = service_fn(move |_: Request<ReceiveStreamRequest>| reply(frames(body.clone())));
+    let send = service_fn(|_: Request<SendRequest>| {
+        reply(SendResponse { message_ids: vec![messages::message_id(0)] })
     });
+    let message = Some(Message { body: messages::body(0), ..Default::default() });
+    let receive = service_fn(move |_: Request<ReceiveRequest>| {
+        let delivery = Delivery { message: message.clone(), ..Default::default() };
+        reply(ReceiveResponse { deliveries: vec![delivery] })
+    });
+    let calls = Arc::new((stream, receive));
     let service = service_fn(move |request: http::Request<tonic::body::Body>| {
-        let receive = receive.clone();
+        let calls = calls.clone();
         async move {
-            let mut grpc = Grpc::new(ProstCodec::default());
-            Ok::<_, Infallible>(grpc.server_streaming(receive, request).await)
+            let (stream, receive) = &*calls;
+            Ok::<_, Infallible>(match request.uri().path().rsplit('/').next() {
+                Some("Send") => Grpc::new(ProstCodec::default()).unary(send, request).await,
+                Some("Receive") => {
+                    Grpc::new(ProstCodec::default()).unary(receive.clone(), request).await
+                }
+                _ => {
+                    let mut grpc = Grpc::new(ProstCodec::default());
+                    grpc.server_streaming(stream.clone(), request).await
+                }
+            })
         }
     });
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?.with_nodelay(Some(true));
@@ -53,6 +76,10 @@ pub async fn serve(chunks: u64) -> Result<()> {
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
     Ok(server.serve_with_incoming(service, incoming).await?)
+}
+
+fn reply<T>(response: T) -> Ready<Result<Response<T>, Status>> {
+    ready(Ok(Response::new(response)))
 }
 
 fn frames(body: Body) -> impl Stream<Item = Result<ReceiveStreamResponse, Status>> {

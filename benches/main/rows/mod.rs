@@ -9,6 +9,7 @@ mod memory;
 mod providers;
 mod replicas;
 mod triggers;
+mod unary;
 mod upload;
 
 use anyhow::Result;
@@ -25,6 +26,7 @@ pub static ROWS: &[Row] = &[
     providers::ROW,
     download::ROW,
     upload::ROW,
+    unary::ROW,
     forwarding::ROW,
     memory::ROW,
     growth::ROW,
