@@ -36,7 +36,7 @@ const METHODS: [&str; 2] = ["Send", "Receive"];
 const CONSUMER: &str = "ghz";
 const CONCURRENCY: u64 = 64;
 const CALLS: u64 = 100_000;
-const CALLS_ALONE: u64 = 10_000;
+const CALLS_ALONE: u64 = 3000;
 
 /// Of `Send`, then of `Receive`.
 type Samples = [Sample; 2];
