@@ -30,6 +30,7 @@ const OUTCOMES: [&str; 3] = ["confirmed", "refused", "unknown"];
 static ENABLED: AtomicBool = AtomicBool::new(false);
 static SENDS: LazyLock<RwLock<FxHashMap<String, Sends>>> = LazyLock::new(RwLock::default);
 static HANDLERS: LazyLock<Mutex<FxHashMap<String, Arc<Histogram>>>> = LazyLock::new(Mutex::default);
+static INCIDENTS: LazyLock<Mutex<Sheet>> = LazyLock::new(Mutex::default);
 
 pub(super) fn set_enabled(enabled: bool) {
     ENABLED.store(enabled, Relaxed);
@@ -135,6 +136,16 @@ pub fn report_handler(sheet: &mut Sheet, trigger: &str) {
             histogram,
         );
     }
+}
+
+pub fn count_incidents(connection: &str, kind: &str, count: u64) {
+    let help = "Frames and connections that a listener could not take as they came.";
+    let labels = [("connection", connection), ("kind", kind)];
+    INCIDENTS.lock().counter("triggerd_listener_incidents", help, &labels, count as f64);
+}
+
+pub fn report_incidents(sheet: &mut Sheet) {
+    sheet.absorb(&INCIDENTS.lock());
 }
 
 pub fn report_sends(sheet: &mut Sheet) {

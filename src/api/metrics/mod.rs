@@ -50,6 +50,7 @@ impl Metrics {
         self.report_connections(&mut sheet);
         self.report_budget(&mut sheet);
         meters::report_sends(&mut sheet);
+        meters::report_incidents(&mut sheet);
         calls::report(&mut sheet);
         let text = Bytes::from(sheet.into_text()?);
         *answer = Some((Instant::now(), text.clone()));

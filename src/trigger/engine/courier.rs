@@ -11,6 +11,7 @@ use crate::{
     message::{MAX_SENT_BODY, Manifest, Message, dead_letter::Cause},
     producer::body_frames,
     proto::{DeadLetterReason, send_stream_request::Open},
+    telemetry::Watch,
     trigger::{history::digest, target::Target},
 };
 
@@ -72,11 +73,10 @@ impl Clerk {
                 self.copy(way, target, &jobs[run[0]], fate).await?;
                 continue;
             }
-            let messages = run.iter().map(|&index| outgoing(&jobs[index], way)).collect();
-            let sent = match self.context.producer.send(way, &target.destination, messages).await {
-                Ok(sending) => sending.confirmation.await,
-                Err(error) => Err(error),
-            };
+            let messages: Vec<_> = run.iter().map(|&index| outgoing(&jobs[index], way)).collect();
+            let watch = watch(target, &messages);
+            let sending = self.context.producer.send(way, &target.destination, messages);
+            let sent = watch.over(async { sending.await?.confirmation.await }).await;
             let mut outage = Ok(());
             for (&index, result) in run.iter().zip(Error::each(sent, run.len())) {
                 outage = outage.and(judge(result, target, &mut fates[index]));
@@ -111,13 +111,14 @@ impl Clerk {
         }
         let Some(offset) = offset else { return judge(Ok(()), target, fate) };
         let message = Some(Message { body: Default::default(), ..outgoing(job, way) });
+        let watch = watch(target, message.as_slice()).untimed();
         let destination = target.destination.to_string();
         let open = Open { destination, message, upload_id, ..Default::default() };
         let (bodies, budget) = (job.feed.connection().bodies.clone(), self.context.budget.clone());
         let mut unreadable = None;
         let frames = body_frames(bodies, budget, source.clone(), offset)
             .inspect_err(|error| unreadable = Some(error.clone()));
-        let sent = producer.upload(way, open, frames).await.map(drop);
+        let sent = watch.over(producer.upload(way, open, frames)).await.map(drop);
         let Some(error) = unreadable else { return judge(sent, target, fate) };
         *fate = match error.reason() {
             Reason::BodyLost => {
@@ -146,6 +147,10 @@ fn judge(sent: Result<()>, target: &Target, fate: &mut Fate) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn watch(Target { connection, destination, .. }: &Target, messages: &[Message]) -> Watch {
+    Watch::pass(connection, destination, messages).counted(connection, destination, messages.len())
 }
 
 fn outgoing(job: &Job, way: &Connection) -> Message {

@@ -11,6 +11,7 @@ macro_rules! on_each_broker {
                 outages::twenty_triggers_outlast_five_restarts_and_leak_nothing
                 outages::a_slow_handler_keeps_its_message_until_its_sidecar_dies
                 forwarding::stored_messages_reach_the_broker_over_a_breaking_link
+                bridging::a_rule_waits_for_the_broker_and_brings_all_there_and_back_in_order
                 portable::a_file_that_fits_the_broker_needs_no_body_store
                 portable::no_password_or_body_is_logged_at_any_level
                 outages::tls_and_credentials_come_from_the_configuration

@@ -6,6 +6,7 @@ mod bodies;
 #[cfg(feature = "redis")]
 mod bodies_shared;
 mod bodies_stores;
+mod bridging;
 mod broker;
 mod every;
 mod forwarding;

@@ -9,7 +9,7 @@ use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 
 use super::{
     Intake,
-    incidents::{OVERSIZED, SPLIT, TRUNCATED},
+    incidents::{Incident, OVERSIZED, SPLIT, TRUNCATED},
 };
 use crate::{
     message::{Message, Value, new_message_id, time},
@@ -96,7 +96,7 @@ impl<'a> Cutter<'a> {
         self.finished
     }
 
-    fn note(&self, what: &'static str) {
+    fn note(&self, what: Incident) {
         self.intake.incidents.note(what, 1, Some(self.peer));
     }
 

@@ -46,7 +46,9 @@ async fn serve(listener: TcpListener, intake: Arc<Intake>) {
             accepted = listener.accept(), if peers.len() < most => match accepted {
                 Ok((stream, peer)) => {
                     peers.spawn(read(stream, peer));
-                    intake.incidents.note(CROWDED, (peers.len() == most).into(), Some(peer));
+                    if peers.len() == most {
+                        intake.incidents.note(CROWDED, 1, Some(peer));
+                    }
                 }
                 Err(_) => {
                     intake.incidents.note(UNACCEPTED, 1, None);
