@@ -22,6 +22,10 @@ const DEFAULT_TABLE: &str = "outbox";
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A table's claims go on beside the writes to the rows that it holds.
 const CONNECTIONS_A_TABLE: usize = 2;
+/// A plan made while the table was empty must still suit a backlog, and a stricter isolation would
+/// fail the claims of replicas that meet.
+const OPTIONS: &str =
+    r"-c enable_seqscan=off -c jit=off -c default_transaction_isolation=read\ committed";
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -51,7 +55,13 @@ pub fn open(url: &Url, wanted: &ConnectionConfig, site: Site) -> Result<Arc<dyn 
     let settings = wanted.to(url)?;
     let (Query { sslmode }, connections) =
         (settings.options()?, CONNECTIONS_A_TABLE * tables.len());
-    let database = Database::new(&settings, sslmode, connections, Reason::BrokerUnavailable)?;
+    let database = Database::with_options(
+        &settings,
+        sslmode,
+        connections,
+        Reason::BrokerUnavailable,
+        OPTIONS,
+    )?;
     let outbox =
         Outbox { database, tables, lease: settings.lease, poll_interval, site: site.clone() };
     Ok(source::provider(outbox, site))
