@@ -117,6 +117,7 @@ impl Trigger {
             parts.sort_by_key(|part| &part.source);
             assert_eq!(parts, Vec::from_iter(expected.iter().flat_map(|entry| entry.1.values())));
         }
+        assert_eq!(state.count_joins(name).await.unwrap(), self.joins.len() as u64);
         let open = self.joins.iter().map(|(key, entry)| (key.clone(), entry.0.clone()));
         let page: Vec<_> = open.clone().filter(|(key, _)| &**key > "1").take(3).collect();
         assert_eq!(state.list_joins(name, "1", 3).await.unwrap(), page);

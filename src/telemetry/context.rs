@@ -118,6 +118,12 @@ impl TraceContext {
         found.map(TraceContext::owned)
     }
 
+    /// That of the program that started this one.
+    pub fn of_environment() -> Option<Self> {
+        let text = |name| std::env::var(name).unwrap_or_default();
+        TraceContext::new(&text("TRACEPARENT"), &text("TRACESTATE")).map(TraceContext::owned)
+    }
+
     /// Takes it out of a message.
     pub fn take(message: &mut Message) -> Option<Self> {
         let context = TraceContext::of(message)?.owned();

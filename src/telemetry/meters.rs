@@ -156,7 +156,7 @@ pub fn report_sends(sheet: &mut Sheet) {
         for (destination, meter) in destinations {
             for (outcome, count) in OUTCOMES.into_iter().zip(&meter.outcomes) {
                 let labels = [connection, ("destination", destination), ("outcome", outcome)];
-                let help = "Messages that clients and outcomes sent.";
+                let help = "Messages that clients and triggers sent.";
                 sheet.counter("triggerd_sent_messages", help, &labels, count.load(Relaxed) as f64);
             }
         }

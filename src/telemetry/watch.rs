@@ -62,8 +62,17 @@ impl Watch {
         watch
     }
 
-    /// The server's own send of messages that are in their traces already.
-    pub fn pass<'a>(
+    /// A trigger's send of messages that are in their traces already.
+    pub fn own<'a>(
+        connection: &Connection,
+        to: &Destination,
+        messages: impl ExactSizeIterator<Item = &'a Message>,
+    ) -> Self {
+        let count = messages.len();
+        Self::pass(connection, to, messages).counted(connection, to, count)
+    }
+
+    fn pass<'a>(
         connection: &Connection,
         to: &Destination,
         messages: impl IntoIterator<Item = &'a Message>,
@@ -103,7 +112,7 @@ impl Watch {
     }
 
     /// Adds the send to the metrics when it ends.
-    pub fn counted(mut self, connection: &Connection, to: &Destination, messages: usize) -> Self {
+    fn counted(mut self, connection: &Connection, to: &Destination, messages: usize) -> Self {
         self.tally = meters::of_sends(&connection.name, to).map(|meter| Tally {
             meter,
             messages: messages as u64,

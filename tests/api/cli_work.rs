@@ -179,3 +179,16 @@ async fn a_command_that_cannot_start_or_write_costs_no_message() {
     line_with(&mut worker.stdout, "kept").await;
     dead_letters(&shell, 0).await;
 }
+
+#[tokio::test]
+async fn what_the_command_sends_continues_its_messages_trace() {
+    let ((shell, server), context) = (with_trigger("").await, crate::telemetry::context('a'));
+    let script = format!(r#"'{}' send next --body "$TRACEPARENT""#, crate::harness::BINARY);
+    let _worker = work(&shell, "", &script);
+    server.send_in(&context, "q", vec![Default::default()]).await;
+    succeeded(&shell, 1).await;
+    let sent = server.browse("next").await.remove(0).message.unwrap();
+    assert_eq!(sent.body, context);
+    assert_eq!(sent.text_property("traceparent"), Some(&*context));
+    assert_eq!(sent.text_property("tracestate"), Some("vendor=1"));
+}

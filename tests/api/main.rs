@@ -27,6 +27,7 @@ mod source_listener;
 #[cfg(target_os = "linux")]
 mod stalled_clients;
 mod streaming;
+mod telemetry;
 mod trigger_dead_letters;
 mod trigger_definitions;
 mod trigger_delivery;

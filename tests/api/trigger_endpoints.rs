@@ -297,3 +297,20 @@ async fn no_worker_can_take_over_a_configured_service() {
         (Code::FailedPrecondition, "WRONG_STATE".into(), "attach.services[0]".into())
     );
 }
+
+#[tokio::test]
+async fn both_kinds_of_service_get_the_trace_context_in_their_headers() {
+    let context = crate::telemetry::context('a');
+    let (server, address) = server_calling("http", |_| ()).await;
+    server.send_in(&context, "orders", vec![message("")]).await;
+    let (http, _) = http_service(&address).await.answer(Response::default()).await;
+    assert_eq!(http["ce-traceparent"], context);
+
+    let (server, address) = server_calling("grpc", |_| ()).await;
+    server.send_in(&context, "orders", vec![message("")]).await;
+    let grpc = grpc_service(&address).await.answer(Err(Status::aborted(""))).await;
+    for headers in [http, grpc.metadata().clone().into_headers()] {
+        assert_eq!(headers["traceparent"], context);
+        assert_eq!(headers["tracestate"], "vendor=1");
+    }
+}

@@ -8,6 +8,7 @@ mod listener;
 mod memory;
 mod providers;
 mod replicas;
+mod telemetry;
 mod triggers;
 mod unary;
 mod upload;
@@ -32,6 +33,7 @@ pub static ROWS: &[Row] = &[
     growth::ROW,
     listener::ROW,
     replicas::ROW,
+    telemetry::ROW,
 ];
 
 pub struct Row {

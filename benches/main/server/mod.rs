@@ -45,6 +45,14 @@ impl Server {
         Self::run(serve(dir.path()), dir, options.window).await
     }
 
+    /// With these environment variables.
+    pub async fn with_variables(options: &Options, variables: &[(&str, &str)]) -> Result<Self> {
+        let dir = options.private_dir()?;
+        let mut command = serve(dir.path());
+        command.envs(variables.iter().copied());
+        Self::run(command, dir, options.window).await
+    }
+
     /// With another broker as its default connection.
     pub async fn connected(options: &Options, broker: &Url) -> Result<Self> {
         Self::configured(options, &format!("{{url: '{broker}'}}")).await

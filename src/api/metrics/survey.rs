@@ -78,7 +78,7 @@ impl Surveys {
             }
             let own = wanted.backlogs.iter().filter(|i| i.connection.broker == connection.broker);
             let absent = self.absent.entry(connection.name.clone()).or_default().clone();
-            let pause = if can.shared { REMOTE_PAUSE } else { LOCAL_PAUSE };
+            let pause = if can.shared || can.receive_only { REMOTE_PAUSE } else { LOCAL_PAUSE };
             let ask = || backlogs(connection.clone(), choose(own, &absent), absent.clone());
             started.extend(self.refresh(format!("connection/{}", connection.name), pause, ask));
         }
@@ -162,7 +162,7 @@ async fn backlogs(
     let can = provider.capabilities();
     if can.shared {
         provider.health()?;
-    } else if can.listing {
+    } else if can.listing && !can.receive_only {
         for depth in provider.destinations("", 2 * MAX_NAMED).await? {
             let backlog = |durable| Backlog {
                 destination: depth.destination.clone(),

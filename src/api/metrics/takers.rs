@@ -181,7 +181,7 @@ fn report_receiver(sheet: &mut Sheet, taker: &str, name: &str, status: &Receiver
     ] {
         sheet.gauge(metric, help, &labels, value.into());
     }
-    let state = if status.connected { "running" } else { "retrying" };
+    let state = status.state().as_str_name().trim_start_matches("RECEIVER_STATE_").to_lowercase();
     let help = "How many of a taker's receivers are in a state.";
-    sheet.gauge("triggerd_receivers", help, &[labels[0], labels[1], ("state", state)], 1.0);
+    sheet.gauge("triggerd_receivers", help, &[labels[0], labels[1], ("state", &state)], 1.0);
 }

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     str::FromStr,
+    sync::LazyLock,
     time::{Duration, SystemTime},
 };
 
@@ -12,6 +13,7 @@ use crate::{
     cli::client::duration,
     message::{Message, Value, new_message_id},
     proto::{BodyKind, DeliveryMode},
+    telemetry::TraceContext,
 };
 
 #[derive(clap::Args, Debug)]
@@ -89,6 +91,8 @@ impl Headers {
         for (name, value) in &self.properties {
             message.set_property(name, value.clone());
         }
+        static TRACE: LazyLock<Option<TraceContext>> = LazyLock::new(TraceContext::of_environment);
+        TRACE.iter().for_each(|trace| trace.borrowed().lend_to(&mut message));
         message
     }
 }

@@ -74,7 +74,7 @@ impl Clerk {
                 continue;
             }
             let messages: Vec<_> = run.iter().map(|&index| outgoing(&jobs[index], way)).collect();
-            let watch = watch(target, &messages);
+            let watch = Watch::own(way, &target.destination, messages.iter());
             let sending = self.context.producer.send(way, &target.destination, messages);
             let sent = watch.over(async { sending.await?.confirmation.await }).await;
             let mut outage = Ok(());
@@ -111,7 +111,7 @@ impl Clerk {
         }
         let Some(offset) = offset else { return judge(Ok(()), target, fate) };
         let message = Some(Message { body: Default::default(), ..outgoing(job, way) });
-        let watch = watch(target, message.as_slice()).untimed();
+        let watch = Watch::own(way, &target.destination, message.iter()).untimed();
         let destination = target.destination.to_string();
         let open = Open { destination, message, upload_id, ..Default::default() };
         let (bodies, budget) = (job.feed.connection().bodies.clone(), self.context.budget.clone());
@@ -147,10 +147,6 @@ fn judge(sent: Result<()>, target: &Target, fate: &mut Fate) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn watch(Target { connection, destination, .. }: &Target, messages: &[Message]) -> Watch {
-    Watch::pass(connection, destination, messages).counted(connection, destination, messages.len())
 }
 
 fn outgoing(job: &Job, way: &Connection) -> Message {

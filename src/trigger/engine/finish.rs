@@ -38,8 +38,7 @@ fn same_way(a: &Addressed, b: &Addressed) -> bool {
 
 fn watch(batch: &[Addressed]) -> Watch {
     let (connection, to, _) = &batch[0];
-    let messages = batch.iter().map(|(.., message)| message);
-    Watch::pass(connection, to, messages).counted(connection, to, batch.len())
+    Watch::own(connection, to, batch.iter().map(|(.., message)| message))
 }
 
 impl Clerk {

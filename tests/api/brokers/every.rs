@@ -14,6 +14,8 @@ macro_rules! on_each_broker {
                 bridging::a_rule_waits_for_the_broker_and_brings_all_there_and_back_in_order
                 portable::a_file_that_fits_the_broker_needs_no_body_store
                 portable::no_password_or_body_is_logged_at_any_level
+                telemetry::one_trace_runs_through_the_broker
+                telemetry::a_scrape_shows_the_backlog_and_outlasts_the_broker
                 outages::tls_and_credentials_come_from_the_configuration
             );
         }

@@ -28,3 +28,4 @@ pub mod relay;
 #[cfg(all(feature = "postgres", feature = "redis"))]
 mod replicas;
 mod table;
+mod telemetry;
