@@ -13,6 +13,7 @@ mod collector;
 mod directory;
 mod extent;
 mod holds;
+mod in_place;
 mod layout;
 pub mod objects;
 mod pace;
@@ -27,10 +28,11 @@ mod tests;
 mod upload;
 mod writer;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -45,6 +47,7 @@ pub use self::{
     directory::Directory,
     extent::{BLOCK_BYTES, Extent},
     holds::BodyHold,
+    in_place::{Lent, Original},
     reader::{BodyReader, Piece, ReadOptions, read, token},
     session::unfinished,
     sharing::{DEFAULT_GRACE, Sharing},
@@ -84,6 +87,7 @@ pub struct Bodies {
     holders: Vec<Arc<dyn BodyHolder>>,
     budget: Budget,
     holds: Arc<Holds>,
+    originals: in_place::Originals,
     claims: Arc<Claims>,
     sessions: TaskTracker,
     stopping: CancellationToken,
@@ -113,6 +117,7 @@ impl Bodies {
             holders,
             budget,
             holds: Arc::default(),
+            originals: Arc::default(),
             claims: Arc::default(),
             sessions: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -138,12 +143,22 @@ impl Bodies {
 
     /// Stores a whole body durably. If this is cancelled, what it wrote is collected.
     pub async fn put(&self, data: Bytes) -> Result<(Manifest, BodyHold)> {
+        self.put_parts(stream::iter([Ok(data)])).await
+    }
+
+    async fn put_parts(
+        &self,
+        parts: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<(Manifest, BodyHold)> {
+        let mut parts = pin!(parts);
         let identity = self.ask_identity().await?;
         let (pin, store) = (self.holds.pin(Key::random()), self.store.view());
         self.keep_pinned(pin.body).await?;
         let appender = store.append(pin.body, 0).await?;
         let mut extent = Extent::default();
-        writer::write(&*appender, &mut extent, vec![data]).await?;
+        while let Some(data) = parts.try_next().await? {
+            writer::write(&*appender, &mut extent, vec![data]).await?;
+        }
         appender.sync(extent.size).await?;
         self.commit(&*store, &pin, None, Progress { extent, stage: Stage::Complete }).await?;
         Ok((manifest(identity, pin.body, Some(extent.size)), BodyHold(Some(pin))))

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     BLOCK_BYTES, Bodies, BodyStore, Extent, Key, Span, foreign,
     holds::Pin,
+    in_place::InPlace,
     lost,
     record::{Progress, Stage},
 };
@@ -18,7 +19,7 @@ use crate::{
     message::{Manifest, Message},
 };
 
-const MAX_CHUNK_BYTES: usize = 1 << 20;
+pub(super) const MAX_CHUNK_BYTES: usize = 1 << 20;
 /// The pauses between looks at a body that may be growing on another server.
 const FIRST_POLL: Duration = Duration::from_millis(50);
 const LONGEST_POLL: Duration = Duration::from_secs(1);
@@ -80,8 +81,14 @@ pub async fn read(
                 let message = "the message's body is in a store; set the connection's body_store";
                 Reason::StoreUnavailable.because(message)
             })?;
-            let opening = Stored::open(bodies, &manifest, offset);
-            (Source::Stored(within(read_timeout, offset, opening).await?), Bytes::new())
+            if manifest.is_in_place() {
+                let lent = InPlace::open(bodies, &manifest, offset)?;
+                check_offset(offset, Extent { size: lent.size, crc32c: 0 })?;
+                (Source::InPlace(lent), Bytes::new())
+            } else {
+                let opening = Stored::open(bodies, &manifest, offset);
+                (Source::Stored(within(read_timeout, offset, opening).await?), Bytes::new())
+            }
         }
     };
     let chunk_size =
@@ -102,6 +109,7 @@ pub struct BodyReader {
 
 enum Source {
     Inline(Extent),
+    InPlace(InPlace),
     Stored(Stored),
 }
 
@@ -110,6 +118,7 @@ impl BodyReader {
     pub fn size(&self) -> Option<u64> {
         match &self.source {
             Source::Inline(whole) => Some(whole.size),
+            Source::InPlace(lent) => Some(lent.size),
             Source::Stored(stored) => {
                 let progress = stored.pin.progress()?;
                 (progress.stage == Stage::Complete).then_some(progress.extent.size)
@@ -121,19 +130,26 @@ impl BodyReader {
     /// error.
     pub async fn next(&mut self) -> Result<Piece> {
         let offset = self.offset;
-        if self.ready.is_empty() {
+        while self.ready.is_empty() {
             // Even when empty, it keeps its buffer.
             self.ready = Bytes::new();
-            let end = |whole: Extent| Piece::End { size: whole.size, crc32c: whole.crc32c };
-            let stored = match &mut self.source {
-                Source::Inline(whole) => return Ok(end(*whole)),
-                Source::Stored(stored) => stored,
+            let (limit, charge) = (self.read_timeout, &mut self.charge);
+            let next = match &mut self.source {
+                Source::Inline(whole) => Next::End(*whole),
+                Source::InPlace(lent) => {
+                    let before = offset.saturating_sub(lent.done.size) as usize;
+                    match within(limit, offset, lent.next(charge)).await? {
+                        Some(data) => Next::Bytes(data.slice(before.min(data.len())..)),
+                        None => Next::End(lent.done),
+                    }
+                }
+                Source::Stored(stored) => {
+                    within(limit, offset, stored.next_or_why(offset, charge)).await?
+                }
             };
-            match within(self.read_timeout, offset, stored.next_or_why(offset, &mut self.charge))
-                .await?
-            {
+            match next {
                 Next::Bytes(data) => self.ready = data,
-                Next::End(whole) => return Ok(end(whole)),
+                Next::End(Extent { size, crc32c }) => return Ok(Piece::End { size, crc32c }),
             }
         }
         let data = self.ready.split_to(self.chunk_size.min(self.ready.len()));

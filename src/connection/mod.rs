@@ -107,12 +107,15 @@ impl Connection {
     }
 
     /// Like [`hold_body`](Self::hold_body), for a message that moves into this server's state,
-    /// where other servers cannot see it.
-    pub async fn keep_body(&self, message: &Message) -> Result<Option<BodyHold>> {
-        match self.bodies.as_ref().zip(Manifest::of(message)) {
-            Some((bodies, manifest)) => bodies.keep(&manifest).await.map(Some),
-            None => Ok(None),
-        }
+    /// where other servers cannot see it. Also returns the message to put there, since a body that
+    /// a source only lent has been copied.
+    pub async fn keep_body(&self, mut message: Message) -> Result<(Message, Option<BodyHold>)> {
+        let hold = match self.bodies.as_ref().zip(Manifest::of(&message)) {
+            Some((bodies, lent)) if lent.is_in_place() => bodies.adopt(&mut message).await?,
+            Some((bodies, manifest)) => Some(bodies.keep(&manifest).await?),
+            None => None,
+        };
+        Ok((message, hold))
     }
 
     /// Refuses a stored body where nobody could tell when to delete it.

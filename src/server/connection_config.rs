@@ -9,6 +9,7 @@ use url::Url;
 use super::{
     config::{Text, present},
     connection_store::StoreConfig,
+    file_config::{DirectoryConfig, LogConfig},
     forward_config::ForwardConfig,
     source_config::{HeartbeatConfig, SOURCES, SourceKind},
 };
@@ -58,6 +59,8 @@ pub struct ConnectionConfig {
     max_message_size: Option<Text<ByteSize>>,
     pub body_store: Option<StoreConfig>,
     pub body_retention: Option<Text<humantime::Duration>>,
+    pub directory: Option<DirectoryConfig>,
+    pub log: Option<LogConfig>,
     pub heartbeat: Option<HeartbeatConfig>,
     pub listener: Option<super::listener_config::ListenerConfig>,
     #[cfg(feature = "postgres")]
@@ -169,6 +172,8 @@ impl ConnectionConfig {
             ("max_message_size", self.max_message_size.is_some()),
             ("body_store", self.body_store.is_some()),
             ("body_retention", self.body_retention.is_some()),
+            ("directory", self.directory.is_some()),
+            ("log", self.log.is_some()),
             ("heartbeat", self.heartbeat.is_some()),
             ("listener", self.listener.is_some()),
             #[cfg(feature = "postgres")]

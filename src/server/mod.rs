@@ -6,6 +6,7 @@ mod connection_config;
 mod connection_store;
 mod connections;
 mod data_dir;
+mod file_config;
 mod forward_config;
 mod handshakes;
 mod listener;

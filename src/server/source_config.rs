@@ -6,7 +6,7 @@ use chrono_tz::Tz;
 use serde::Deserialize;
 use url::Url;
 
-use super::{config::Text, connection_config::ConnectionConfig};
+use super::{config::Text, connection_config::ConnectionConfig, file_config};
 use crate::{
     error::{Error, Result},
     provider::{
@@ -42,6 +42,8 @@ pub const SOURCES: &[SourceKind] = &[
         keys: &["outbox", "username", "password", "tls", "lease"],
         open: super::outbox_config::open,
     },
+    SourceKind { schemes: &["file"], keys: &["directory"], open: file_config::directory },
+    SourceKind { schemes: &["log"], keys: &["log"], open: file_config::log },
 ];
 
 #[derive(Clone, Default, Deserialize)]

@@ -22,8 +22,11 @@ mod receiving;
 mod security;
 mod sending;
 mod serving;
+mod source_directory;
 mod source_heartbeat;
 mod source_listener;
+mod source_log;
+mod source_rig;
 #[cfg(target_os = "linux")]
 mod stalled_clients;
 mod streaming;

@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub const ROW: Row = Row {
-    number: 13,
+    number: 11,
     title: "TCP source",
     repeat: |options, figures| Box::pin(repeat(options, figures)),
     checks,

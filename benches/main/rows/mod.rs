@@ -2,6 +2,7 @@
 
 mod broker;
 mod download;
+mod files;
 mod forwarding;
 mod growth;
 mod listener;
@@ -32,6 +33,7 @@ pub static ROWS: &[Row] = &[
     memory::ROW,
     growth::ROW,
     listener::ROW,
+    files::ROW,
     replicas::ROW,
     telemetry::ROW,
 ];

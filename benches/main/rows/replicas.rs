@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub const ROW: Row = Row {
-    number: 12,
+    number: 13,
     title: "State in PostgreSQL",
     repeat: |options, figures| Box::pin(repeat(options, figures)),
     checks,

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Site, Source, Tap, flow::Flow};
 use crate::{
     error::{Confirmation, Error, Reason, Result},
-    message::{Destination, Message, dead_letter},
+    message::{Destination, Manifest, Message, dead_letter},
     provider::{
         Backlog, Capabilities, Credit, Depth, Page, Provider, Subscription, SubscriptionSpec,
         only_receives,
@@ -89,12 +89,24 @@ impl<S: Source> Provider for Adapter<S> {
         if dead_letter::is_own_queue(destination) { Ok(()) } else { self.source.check(destination) }
     }
 
-    fn send(&self, destination: &Destination, messages: Vec<Message>) -> Confirmation {
+    fn send(&self, destination: &Destination, mut messages: Vec<Message>) -> Confirmation {
         if !dead_letter::is_own_queue(destination) {
             let refusal = only_receives(&self.site.name);
             return Box::pin(async { Err(refusal) });
         }
-        self.site.local.send(destination, messages)
+        if !messages.iter().filter_map(Manifest::of).any(|body| body.is_in_place()) {
+            return self.site.local.send(destination, messages);
+        }
+        // These may be overtaken, which does a dead letter no harm.
+        let (Site { local, bodies, .. }, to) = (self.site.clone(), destination.clone());
+        let sending = tokio::spawn(async move {
+            let mut holds = Vec::new();
+            for message in &mut messages {
+                holds.push(bodies.adopt(message).await?);
+            }
+            local.send(&to, messages).await
+        });
+        Box::pin(async { sending.await.unwrap_or_else(|_| Err(Error::shutting_down())) })
     }
 
     async fn subscribe(&self, spec: &SubscriptionSpec) -> Result<Arc<dyn Subscription>> {

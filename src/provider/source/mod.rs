@@ -7,10 +7,13 @@
 mod adapter;
 mod books;
 mod checkpoint;
+pub mod directory;
+mod files;
 mod flow;
 pub mod framing;
 pub mod heartbeat;
 pub mod listener;
+pub mod log;
 #[cfg(feature = "postgres")]
 pub mod outbox;
 #[cfg(test)]

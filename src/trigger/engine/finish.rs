@@ -77,12 +77,15 @@ impl Clerk {
                 if let Ending::Dead(cause) = ending {
                     letters.extend(job.parts().map(|part| part.dead_letter(cause)));
                 }
-                if *ending == Ending::Stored {
-                    let keep = || job.feed.connection().keep_body(&job.part.message);
-                    holds.extend(self.insist(keep).await);
+                let mut join = self.end_join(job, ending);
+                if let Some(Change::Join { part: Some(part), .. }) = &mut join {
+                    let keep = || job.feed.connection().keep_body(job.part.message.clone());
+                    let (message, hold) = self.insist(keep).await;
+                    part.message = message;
+                    holds.extend(hold);
                 }
                 self.end_history(job, ending, now, &mut changes);
-                changes.extend(self.end_join(job, ending));
+                changes.extend(join);
             }
             self.send_dead_letters(together[0].feed.connection(), letters).await;
         }

@@ -27,5 +27,7 @@ mod redis;
 pub mod relay;
 #[cfg(all(feature = "postgres", feature = "redis"))]
 mod replicas;
+#[cfg(feature = "nats")]
+mod sources;
 mod table;
 mod telemetry;
