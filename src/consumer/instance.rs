@@ -341,7 +341,7 @@ impl Consumer {
                 }
                 (books.next_check, books.last_used)
             });
-            let idle_end = Some(idle_since + UNNAMED_IDLE_LIMIT).filter(|_| !self.named);
+            let idle_end = (!self.named).then_some(idle_since + UNNAMED_IDLE_LIMIT);
             if idle_end.is_some_and(|end| end <= now) {
                 return;
             }

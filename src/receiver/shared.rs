@@ -257,7 +257,7 @@ impl State {
         // If the queue cannot take it now, it should not use up the room for good messages.
         held.ticket.kept = !self.rereads;
         self.window.hand_out(held.ticket);
-        let message = Some(held.message).filter(|_| held.ticket.kept);
+        let message = held.ticket.kept.then_some(held.message);
         self.condemned.push(Doomed { ticket: held.ticket, message, cause });
     }
 

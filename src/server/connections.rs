@@ -101,7 +101,7 @@ pub fn open(config: &Config, dir: &DataDir, joins: Joins, budget: &Budget) -> Re
     let is_free = |name: &&str| connections.iter().all(|connection| connection.name != *name);
     // Agents keep their error queues in the embedded broker, which must then have a name.
     let forwards = config.connections.values().any(|wanted| wanted.forward().is_some());
-    let spare = Some(SPARE_CONNECTION).filter(|_| forwards && local_name.is_none());
+    let spare = (forwards && local_name.is_none()).then_some(SPARE_CONNECTION);
     let added = [Some(DEFAULT_CONNECTION), spare].into_iter().flatten().find(is_free);
     connections.extend(added.map(local));
     let local = Arc::new(local(added.or(local_name).unwrap_or_default()));

@@ -82,7 +82,7 @@ impl Objects for Memory {
             return Ok(None);
         }
         objects.insert(name.to_owned(), (data, version.clone()));
-        Ok(Some(version).filter(|_| !self.repeats.load(SeqCst)))
+        Ok((!self.repeats.load(SeqCst)).then_some(version))
     }
 
     async fn get(&self, name: &str) -> Result<Option<Object>> {

@@ -133,7 +133,7 @@ impl Note {
 
     pub fn marked(&self) -> impl Iterator<Item = Tag> {
         let mut first = 0u64;
-        self.tags.chunks_exact(2).flat_map(move |run| {
+        self.tags.as_chunks::<2>().0.iter().flat_map(move |run| {
             first = first.wrapping_add(run[0]);
             first..first.saturating_add(run[1])
         })

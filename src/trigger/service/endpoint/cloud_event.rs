@@ -67,8 +67,7 @@ impl Attributes {
 
     /// The event in the JSON format, up to where its data's Base64 begins.
     pub fn json_head(&self, content_type: &str) -> String {
-        let content_type =
-            Some(("datacontenttype", content_type)).filter(|_| !content_type.is_empty());
+        let content_type = (!content_type.is_empty()).then_some(("datacontenttype", content_type));
         let attributes =
             self.0.iter().map(|(name, value)| (*name, value.as_str())).chain(content_type);
         let members: String =
