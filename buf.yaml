@@ -9,6 +9,7 @@ lint:
   ignore_only:
     RPC_REQUEST_RESPONSE_UNIQUE: &resource_services
       - proto/triggerd/v1/agent.proto
+      - proto/triggerd/v1/server.proto
       - proto/triggerd/v1/consumer.proto
       - proto/triggerd/v1/destination.proto
       - proto/triggerd/v1/receiver.proto

@@ -25,6 +25,8 @@ pub enum Reason {
     WrongState,
     StaleAckId,
     BacklogWouldBeLost,
+    /// The configuration file declares it, so it changes only there.
+    Declared,
     EtagMismatch,
     /// The caller has shown no credential of a user.
     Unauthenticated,

@@ -13,6 +13,8 @@ pub mod cli;
 pub mod connection;
 pub mod consumer;
 pub mod context;
+pub mod dead_letters;
+pub mod declaration;
 mod definition;
 pub mod durables;
 pub mod error;

@@ -7,6 +7,7 @@ use super::{Api, Call, Reply, Responses, first_and_rest, mask, open, page, requi
 use crate::{
     access::{Caller, Right},
     consumer::{Act, check_batch, check_maker},
+    declaration::check_undeclared,
     error::{Error, Result},
     message::{dead_letter::Cause, time},
     proto::{consumer_service_server::ConsumerService, receive_stream_request::Source, *},
@@ -72,7 +73,8 @@ impl ConsumerService for Api {
 
     async fn create_consumer(&self, request: Request<CreateConsumerRequest>) -> Reply<Consumer> {
         let (call, CreateConsumerRequest { consumer, validate_only }) = open(request)?;
-        let (caller, consumer) = (call.caller.clone(), required("consumer", consumer)?);
+        let (caller, mut consumer) = (call.caller.clone(), required("consumer", consumer)?);
+        consumer.declared_in.clear();
         check_maker(&caller, &consumer).map_err(|error| error.at("consumer"))?;
         let subject = (!consumer.name.is_empty() && !validate_only).then(|| consumer.name.clone());
         self.to_the_end(&call, subject, async move |api| {
@@ -115,8 +117,11 @@ impl ConsumerService for Api {
         found.check_keeper(&call.caller)?;
         let subject = (found.named && !validate_only).then(|| patch.name.clone());
         self.to_the_end(&call, subject, async move |api| {
-            let change =
-                |old: &Consumer| mask::apply("Consumer", old, &patch, update_mask.as_ref());
+            let change = |old: &Consumer| {
+                check_undeclared(&old.declared_in)?;
+                let new = mask::apply("Consumer", old, &patch, update_mask.as_ref())?;
+                Ok(Consumer { declared_in: String::new(), ..new })
+            };
             let updated =
                 api.consumers.update(&patch.name, &patch.etag, change, validate_only).await;
             updated.map_err(|error| error.at("consumer"))
@@ -138,6 +143,7 @@ impl ConsumerService for Api {
         }
         let found = self.consumers.get(&name).map_err(|error| error.at("name"))?;
         found.check_keeper(&call.caller)?;
+        check_undeclared(&found.definition().declared_in).map_err(|error| error.at("name"))?;
         let subject = (found.named || discard_backlog).then(|| name.clone());
         self.to_the_end(&call, subject, async move |api| {
             api.consumers.delete(&name, discard_backlog).await?;

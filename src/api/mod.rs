@@ -2,7 +2,9 @@
 
 mod agent;
 mod consumer;
+mod dead_letters;
 mod destination;
+mod diagnosis;
 mod guard;
 mod intake;
 mod mask;
@@ -13,6 +15,7 @@ pub mod probes;
 mod producer;
 mod receiver;
 mod rights;
+mod server;
 mod status;
 mod trigger;
 
@@ -31,6 +34,7 @@ pub use self::{
     intake::Intake,
     metering::meter,
     metrics::CountCalls,
+    server::Configuration,
     status::explain_oversize,
 };
 use crate::{
@@ -46,19 +50,20 @@ use crate::{
         destination_service_server::DestinationServiceServer,
         forward_service_server::ForwardServiceServer,
         producer_service_server::ProducerServiceServer,
-        receiver_service_server::ReceiverServiceServer,
+        receiver_service_server::ReceiverServiceServer, server_service_server::ServerServiceServer,
         trigger_service_server::TriggerServiceServer, worker_service_server::WorkerServiceServer,
     },
     trigger::Triggers,
 };
 
-const SERVICES: [&str; 8] = [
+const SERVICES: [&str; 9] = [
     AgentServiceServer::<Api>::NAME,
     ForwardServiceServer::<Api>::NAME,
     ProducerServiceServer::<Api>::NAME,
     ConsumerServiceServer::<Api>::NAME,
     DestinationServiceServer::<Api>::NAME,
     ReceiverServiceServer::<Api>::NAME,
+    ServerServiceServer::<Api>::NAME,
     TriggerServiceServer::<Api>::NAME,
     WorkerServiceServer::<Api>::NAME,
 ];
@@ -72,6 +77,7 @@ pub struct Api {
     pub consumers: Arc<Consumers>,
     pub triggers: Arc<Triggers>,
     pub agents: Arc<Agents>,
+    pub configuration: Configuration,
     /// Ends every [`Caller`], and so the streaming calls, which would otherwise hold up a shutdown.
     pub stopped: CancellationToken,
 }
@@ -113,6 +119,7 @@ impl Api {
             .add_service(AgentServiceServer::from_arc(api.clone()))
             .add_service(ConsumerServiceServer::from_arc(api.clone()))
             .add_service(DestinationServiceServer::from_arc(api.clone()))
+            .add_service(ServerServiceServer::from_arc(api.clone()))
             .add_service(ReceiverServiceServer::from_arc(api.clone()))
             .add_service(TriggerServiceServer::from_arc(api));
         Ok((routes.prepare(), reporter))

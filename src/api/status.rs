@@ -21,7 +21,9 @@ fn code(reason: Reason) -> Code {
         InvalidArgument | InvalidSelector | InvalidFilter | LimitExceeded => Code::InvalidArgument,
         NotFound => Code::NotFound,
         AlreadyExists => Code::AlreadyExists,
-        Unsupported | WrongState | StaleAckId | BacklogWouldBeLost => Code::FailedPrecondition,
+        Unsupported | WrongState | StaleAckId | BacklogWouldBeLost | Declared => {
+            Code::FailedPrecondition
+        }
         EtagMismatch | UploadIncomplete | Superseded | UploadAborted => Code::Aborted,
         Unauthenticated => Code::Unauthenticated,
         PermissionDenied => Code::PermissionDenied,

@@ -2,16 +2,21 @@ use async_stream::try_stream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Streaming};
 
-use super::{Api, Call, Reply, Responses, first_and_rest, mask, open, page, required, respond};
+use super::{
+    Api, Call, Reply, Responses, dead_letters::subject, first_and_rest, mask, open, page, required,
+    respond,
+};
 use crate::{
     access::{Right, Thing},
     body::Piece,
+    dead_letters::Choice,
+    declaration::check_undeclared,
     error::Result,
     proto::{
         read_dead_letter_response::Frame, trigger_service_server::TriggerService,
         worker_service_server::WorkerService, *,
     },
-    trigger::{Choice, Manner, Order, check_author, check_sources},
+    trigger::{Manner, Order, check_author, check_sources},
 };
 
 impl Api {
@@ -44,6 +49,7 @@ impl TriggerService for Api {
                 self.triggers.template(&template).map_err(|error| error.at("template"))?;
             trigger = mask::apply("Trigger", &template, &trigger, None)?;
         }
+        trigger.declared_in.clear();
         check_author(&call.caller, &trigger, &self.context.connections)
             .map_err(|error| error.at("trigger"))?;
         self.to_the_end(&call, (!validate_only).then(|| trigger.name.clone()), async move |api| {
@@ -82,7 +88,9 @@ impl TriggerService for Api {
         self.to_the_end(&call, (!validate_only).then(|| patch.name.clone()), async move |api| {
             let change = |old: &Trigger| {
                 check_sources(&caller, old)?;
-                let new = mask::apply("Trigger", old, &patch, update_mask.as_ref())?;
+                check_undeclared(&old.declared_in)?;
+                let mut new = mask::apply("Trigger", old, &patch, update_mask.as_ref())?;
+                new.declared_in.clear();
                 check_author(&caller, &new, &api.context.connections).map(|()| new)
             };
             let manner = Manner { validate_only, force };
@@ -98,12 +106,11 @@ impl TriggerService for Api {
     ) -> Reply<DeleteTriggerResponse> {
         let (call, DeleteTriggerRequest { name, mut etag, discard_backlog }) = open(request)?;
         check(&call, Right::Admin, "name", &name)?;
-        if call.caller.is_limited() {
-            let checked = self.triggers.get(&name).map_err(|error| error.at("name"))?;
-            check_sources(&call.caller, &checked)?;
-            if etag.is_empty() {
-                etag = checked.etag;
-            }
+        let checked = self.triggers.get(&name).map_err(|error| error.at("name"))?;
+        check_sources(&call.caller, &checked)?;
+        check_undeclared(&checked.declared_in).map_err(|error| error.at("name"))?;
+        if etag.is_empty() && call.caller.is_limited() {
+            etag = checked.etag;
         }
         self.to_the_end(&call, Some(name.clone()), async move |api| {
             api.triggers.delete(&name, &etag, discard_backlog).await?;
@@ -179,11 +186,12 @@ impl TriggerService for Api {
         &self,
         request: Request<ListDeadLettersRequest>,
     ) -> Reply<ListDeadLettersResponse> {
-        let (call, ListDeadLettersRequest { trigger, reason, page_size, page_token }) =
+        let (call, ListDeadLettersRequest { trigger, queue, reason, page_size, page_token }) =
             open(request)?;
-        check(&call, Right::Receive, "trigger", &trigger)?;
-        let choice = Choice { trigger, reason, message_ids: Vec::new() };
-        let listed = self.triggers.list_dead_letters(&choice, &page_token, page::size(page_size));
+        let letters =
+            self.dead_letters(&call.caller, &[Right::Receive], &trigger, queue.as_ref())?;
+        let choice = Choice { reason, message_ids: Vec::new() };
+        let listed = letters.list(&choice, &page_token, page::size(page_size));
         let (dead_letters, next) = listed.await?;
         Ok(Response::new(ListDeadLettersResponse {
             dead_letters,
@@ -195,10 +203,10 @@ impl TriggerService for Api {
         &self,
         request: Request<ReadDeadLetterRequest>,
     ) -> Reply<Self::ReadDeadLetterStream> {
-        let (call, ReadDeadLetterRequest { trigger, message_id, offset }) = open(request)?;
-        check(&call, Right::Receive, "trigger", &trigger)?;
-        let (letter, mut reader) =
-            self.triggers.read_dead_letter(trigger, &message_id, offset).await?;
+        let (call, ReadDeadLetterRequest { trigger, queue, message_id, offset }) = open(request)?;
+        let letters =
+            self.dead_letters(&call.caller, &[Right::Receive], &trigger, queue.as_ref())?;
+        let (letter, mut reader) = letters.read(&self.context, &message_id, offset).await?;
         let frames = try_stream! {
             yield ReadDeadLetterResponse { frame: Some(Frame::DeadLetter(letter)) };
             while let Piece::Chunk { offset, data } = reader.next().await? {
@@ -212,11 +220,11 @@ impl TriggerService for Api {
         &self,
         request: Request<PurgeDeadLettersRequest>,
     ) -> Reply<PurgeDeadLettersResponse> {
-        let (call, PurgeDeadLettersRequest { trigger, reason, message_ids }) = open(request)?;
-        check(&call, Right::Admin, "trigger", &trigger)?;
-        self.to_the_end(&call, Some(trigger.clone()), async move |api| {
-            let purged =
-                api.triggers.purge_dead_letters(&Choice { trigger, reason, message_ids }).await?;
+        let (call, PurgeDeadLettersRequest { trigger, queue, reason, message_ids }) =
+            open(request)?;
+        let letters = self.dead_letters(&call.caller, &[Right::Admin], &trigger, queue.as_ref())?;
+        self.to_the_end(&call, subject(&trigger, &letters), async move |_| {
+            let purged = letters.purge(&Choice { reason, message_ids }).await?;
             Ok(PurgeDeadLettersResponse { purged })
         })
         .await
@@ -226,13 +234,12 @@ impl TriggerService for Api {
         &self,
         request: Request<ReplayDeadLettersRequest>,
     ) -> Reply<ReplayDeadLettersResponse> {
-        let (call, ReplayDeadLettersRequest { trigger, reason, message_ids }) = open(request)?;
-        check(&call, Right::Admin, "trigger", &trigger)?;
+        let (call, asked) = open(request)?;
         // They may be of an earlier trigger of this name, and go to a service of the caller's.
-        check(&call, Right::Receive, "trigger", &trigger)?;
-        self.to_the_end(&call, Some(trigger.clone()), async move |api| {
-            let replayed =
-                api.triggers.replay_dead_letters(&Choice { trigger, reason, message_ids }).await?;
+        let (caller, rights) = (call.caller.clone(), [Right::Admin, Right::Receive]);
+        let letters = self.dead_letters(&caller, &rights, &asked.trigger, asked.queue.as_ref())?;
+        self.to_the_end(&call, subject(&asked.trigger, &letters), async move |api| {
+            let replayed = api.replay(&caller, letters, asked).await?;
             Ok(ReplayDeadLettersResponse { replayed })
         })
         .await

@@ -6,11 +6,15 @@ use prost_types::FieldMask;
 
 use super::{
     client::Client,
-    draft::{Draft, pair},
-    failure::Result,
+    dead_letters::{self, Holder},
+    failure::{Failure, Result},
     format::{Output, Row, brief, time},
 };
-use crate::{proto::*, transport::Target};
+use crate::{
+    declaration::{Draft, pair},
+    proto::*,
+    transport::Target,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,6 +52,9 @@ enum Command {
     Resume { connection: String, activity: Activity },
     /// Try the far side now
     Retry { connection: String },
+    /// List, read, purge or replay the messages that an agent could not forward
+    #[command(subcommand)]
+    DeadLetters(dead_letters::Command),
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -62,7 +69,8 @@ enum Activity {
 
 pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> {
     let format = output.format;
-    let mut agents = Client::connect(target).await?.agents();
+    let client = Client::connect(target).await?;
+    let mut agents = client.agents();
     let changed = match command {
         Command::List => {
             return format.rows(&agents.list_agents(ListAgentsRequest {}).await?.get_ref().agents);
@@ -72,8 +80,11 @@ pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> 
         }
         Command::Update { connection: name, settings, clear, etag, validate_only } => {
             let mut draft = Draft::empty("AgentSettings")?;
-            clear.iter().try_for_each(|path| draft.set(path, None))?;
-            settings.iter().try_for_each(|(path, text)| draft.set(path, Some(text)))?;
+            clear.iter().try_for_each(|path| draft.set(path, None)).map_err(Failure::Usage)?;
+            settings
+                .iter()
+                .try_for_each(|(path, text)| draft.set(path, Some(text)))
+                .map_err(Failure::Usage)?;
             let (settings, paths) = draft.finish()?;
             let paths = paths.iter().map(|path| format!("settings.{path}")).collect();
             let (settings, etag) = (Some(settings), etag.unwrap_or_default());
@@ -81,6 +92,9 @@ pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> 
             let update_mask = Some(FieldMask { paths });
             let request = UpdateAgentRequest { agent, update_mask, validate_only };
             return format.whole(agents.update_agent(request).await?.get_ref());
+        }
+        Command::DeadLetters(command) => {
+            return dead_letters::run(&client, format, Holder::Agent, command).await;
         }
         Command::Pause { connection: name, activity } => {
             agents.pause_agent(PauseAgentRequest { name, activity: activity as i32 }).await?

@@ -10,11 +10,13 @@ use super::{
     failure::{Context, Failure, Result, cut_short},
     terminal::note,
 };
+pub use crate::declaration::duration;
 use crate::{
     proto::{
         agent_service_client::AgentServiceClient, consumer_service_client::ConsumerServiceClient,
+        destination_service_client::DestinationServiceClient,
         producer_service_client::ProducerServiceClient,
-        receiver_service_client::ReceiverServiceClient,
+        receiver_service_client::ReceiverServiceClient, server_service_client::ServerServiceClient,
         trigger_service_client::TriggerServiceClient, worker_service_client::WorkerServiceClient,
     },
     transport::{Address, Link, Target},
@@ -43,7 +45,8 @@ impl Client {
                 Some(_) => "check --server and --ca-file",
                 None => "start it with `triggerd serve`, or give --server",
             };
-            format!("cannot reach the server at {}: {cause}; {advice}", target.address)
+            let address = &target.address;
+            Failure::Unreachable(format!("cannot reach the server at {address}: {cause}; {advice}"))
         })?;
         Ok(Self { target: target.clone(), link })
     }
@@ -71,6 +74,14 @@ impl Client {
 
     pub fn receivers(&self) -> ReceiverServiceClient<Link> {
         ReceiverServiceClient::new(self.link.clone())
+    }
+
+    pub fn destinations(&self) -> DestinationServiceClient<Link> {
+        DestinationServiceClient::new(self.link.clone())
+    }
+
+    pub fn server(&self) -> ServerServiceClient<Link> {
+        ServerServiceClient::new(self.link.clone())
     }
 
     pub fn worker(&self) -> WorkerServiceClient<Link> {
@@ -123,16 +134,6 @@ pub struct RetryArgs {
     pub retry_for: Duration,
 }
 
-/// Parses a duration such as `30s` or `1h 30m`, short enough to add to any clock.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-    match humantime::parse_duration(text.trim()) {
-        Ok(length) if length <= CENTURY => Ok(length),
-        Ok(_) => Err("give a duration below 100 years".into()),
-        Err(error) => Err(format!("{error}; write a duration such as 500ms, 30s or 5m")),
-    }
-}
-
 /// The one retry policy of the commands.
 pub struct Retry {
     address: Address,
@@ -160,7 +161,8 @@ impl Retry {
         let (since, delays) = self.outage.get_or_insert_with(|| (Instant::now(), BACKOFF.build()));
         let left = self.limit.saturating_sub(since.elapsed());
         if left.is_zero() {
-            return Err(format!("{address}: {failure}; gave up after retrying for {limit}").into());
+            let sentence = format!("{address}: {failure}; gave up after retrying for {limit}");
+            return Err(failure.reworded(sentence));
         }
         if first && self.limit == Self::FOR_EVER {
             note(format_args!("{address}: {failure}; retrying"));

@@ -10,6 +10,21 @@ use crate::error::Reason;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
+pub const EXIT_CODES: &str = "\
+Exit codes:
+  0    Done
+  1    Failed for another reason, such as a file that cannot be read
+  2    Wrong flags
+  3    No message or reply came in time, or the sample did not match
+  4    Not found
+  5    Refused: invalid, in the wrong state, or over a limit
+  6    Denied: no credential, or no right
+  7    The server, its broker or its store cannot be reached
+  8    There are differences
+  9    There are problems
+  130  Interrupted
+  141  Standard output was closed";
+
 #[derive(Debug)]
 pub enum Failure {
     /// The server's error, or a broken connection.
@@ -18,7 +33,19 @@ pub enum Failure {
     Local(String),
     /// Two copies of a body, or of its start, are not the same.
     Mismatch(String),
+    /// The flags do not go together.
+    Usage(String),
+    /// A file or an expression is wrong.
+    Invalid(String),
+    NotFound(String),
+    Unreachable(String),
+    /// Another failure in other words, with the same exit code.
+    Reworded(String, Box<Failure>),
     NoMessage,
+    /// This and the next two are answers, which the output has given already.
+    NoMatch,
+    Differences,
+    Problems,
     Interrupted,
     /// The reader of our output has gone.
     OutputClosed,
@@ -67,21 +94,56 @@ impl Failure {
         Some(status.get_details_error_info()?.reason)
     }
 
-    /// Tells the user, and gives the exit code. Signals and closed pipes end quietly, with the
-    /// codes that a shell gives them.
+    pub fn reworded(self, sentence: String) -> Self {
+        Self::Reworded(sentence, Box::new(self))
+    }
+
+    /// Says where the fault is.
+    pub fn within(self, place: &str) -> Self {
+        let sentence = format!("{place}: {self}");
+        self.reworded(sentence)
+    }
+
+    /// Tells the user, and gives the exit code. Signals and closed pipes end quietly.
     pub fn report(&self) -> ExitCode {
-        ExitCode::from(match self {
+        match self {
+            Self::Interrupted | Self::OutputClosed => {}
+            Self::NoMatch | Self::Differences | Self::Problems => {}
+            Self::NoMessage => note(self),
+            _ => note(format_args!("error: {self}")),
+        }
+        ExitCode::from(self.exit_code())
+    }
+
+    /// As [`EXIT_CODES`] lists them.
+    fn exit_code(&self) -> u8 {
+        match self {
+            Self::Call(_) if self.is_break() => 7,
+            Self::Call(_) if self.is(Reason::ReplyTimeout) => 3,
+            Self::Call(status) => match status.code() {
+                Code::NotFound => 4,
+                Code::InvalidArgument
+                | Code::AlreadyExists
+                | Code::FailedPrecondition
+                | Code::Aborted
+                | Code::OutOfRange
+                | Code::ResourceExhausted => 5,
+                Code::Unauthenticated | Code::PermissionDenied => 6,
+                Code::Unavailable => 7,
+                _ => 1,
+            },
+            Self::Local(_) | Self::Mismatch(_) => 1,
+            Self::Usage(_) => 2,
+            Self::NoMessage | Self::NoMatch => 3,
+            Self::NotFound(_) => 4,
+            Self::Invalid(_) => 5,
+            Self::Unreachable(_) => 7,
+            Self::Differences => 8,
+            Self::Problems => 9,
+            Self::Reworded(_, failure) => failure.exit_code(),
             Self::Interrupted => 130,
             Self::OutputClosed => 141,
-            Self::NoMessage => {
-                note(self);
-                3
-            }
-            _ => {
-                note(format_args!("error: {self}"));
-                1
-            }
-        })
+        }
     }
 }
 
@@ -93,8 +155,17 @@ impl fmt::Display for Failure {
                 (None, Some(cause)) => write!(f, "no connection: {}", root_cause(cause)),
                 (None, None) => write!(f, "{} ({:?})", status.message(), status.code()),
             },
-            Self::Local(sentence) | Self::Mismatch(sentence) => f.write_str(sentence),
+            Self::Local(sentence)
+            | Self::Mismatch(sentence)
+            | Self::Usage(sentence)
+            | Self::Invalid(sentence)
+            | Self::NotFound(sentence)
+            | Self::Unreachable(sentence)
+            | Self::Reworded(sentence, _) => f.write_str(sentence),
             Self::NoMessage => f.write_str("no message came in time"),
+            Self::NoMatch => f.write_str("no match"),
+            Self::Differences => f.write_str("there are differences"),
+            Self::Problems => f.write_str("there are problems"),
             Self::Interrupted => f.write_str("interrupted"),
             Self::OutputClosed => f.write_str("the output was closed"),
         }
@@ -104,6 +175,12 @@ impl fmt::Display for Failure {
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         Self::Call(status)
+    }
+}
+
+impl From<crate::error::Error> for Failure {
+    fn from(error: crate::error::Error) -> Self {
+        Self::Invalid(format!("{error} ({})", error.reason().name()))
     }
 }
 

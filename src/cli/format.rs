@@ -67,6 +67,13 @@ impl Format {
         })
     }
 
+    pub fn deleted(self, name: &str) -> Result<()> {
+        print(match self {
+            Self::Text => format!("deleted {}\n", escape(name)),
+            Self::Json => document::line_of(&serde_json::json!({"deleted": name}))?,
+        })
+    }
+
     /// How many things a command did its `verb` to.
     pub fn count(self, verb: &str, count: u64) -> Result<()> {
         print(match self {

@@ -33,18 +33,27 @@ pub struct Framer<W> {
     opening: Option<String>,
     /// In JSON: the bytes not yet encoded.
     pending: Vec<u8>,
+    shows_ack_ids: bool,
 }
 
 impl<W: AsyncWrite + Unpin> Framer<W> {
     pub fn new(framing: Framing, output: W) -> Self {
         let output = BufWriter::with_capacity(BUFFER_BYTES, output);
-        Self { framing, output, opening: None, pending: Vec::new() }
+        Self { framing, output, opening: None, pending: Vec::new(), shows_ack_ids: false }
+    }
+
+    /// For deliveries that this command leaves unsettled.
+    pub fn with_ack_ids(self) -> Self {
+        Self { shows_ack_ids: true, ..self }
     }
 
     pub fn begin(&mut self, delivery: &Delivery) -> Result<()> {
         if self.framing.json {
             let mut opening = headers_json(delivery)?;
             opening.pop();
+            if self.shows_ack_ids && !delivery.ack_id.is_empty() {
+                opening += &format!(",\"ack_id\":{}", serde_json::Value::from(&*delivery.ack_id));
+            }
             self.opening = Some(opening);
         }
         Ok(())

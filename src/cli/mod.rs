@@ -1,36 +1,44 @@
-//! The commands. All but `serve` are plain gRPC clients.
+//! The commands. Those that need a server are plain gRPC clients.
 
 mod agent;
+mod apply;
 mod client;
+mod consumer;
+mod dead_letters;
+mod deliveries;
+mod destination;
 mod document;
 mod download;
-mod draft;
 mod failure;
 mod format;
 mod framing;
+mod messages;
 mod receive;
 mod receiver;
+mod request;
 mod send;
 mod serve;
 mod signals;
+mod status;
 mod target;
 mod terminal;
+mod trial;
 mod trigger;
 mod work;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::{
-    failure::{Context, Result},
+    failure::{Context, EXIT_CODES, Result},
     target::TargetArgs,
 };
 use crate::transport::Target;
 
 /// Managed messaging over gRPC: triggers, consumers and resumable streams.
 #[derive(Parser)]
-#[command(name = "triggerd", version)]
+#[command(name = "triggerd", version, after_long_help = EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,14 +54,36 @@ enum Command {
     Send(Box<send::Args>),
     /// Write messages to standard output or a file, then acknowledge them
     Receive(receive::Args),
+    /// Send a message, and write its reply to standard output
+    Request(Box<request::Args>),
+    /// Tell why messages are stuck: all that is wrong, and what to do about it
+    Status(status::Args),
+    /// Make the server's triggers and consumers match files; nothing changes unless all is valid
+    Apply(apply::Args),
+    /// Show what `apply` would change, and exit with 8 if that is anything
+    Diff(apply::Wanted),
+    /// Print the triggers and consumers as `apply` and the configuration file take them
+    Export(apply::ExportArgs),
+    /// Try a selector, a filter or a trigger on a sample message, and exit with 3 if it does not match
+    Test(Box<trial::Args>),
     /// Manage triggers
     Trigger(Box<trigger::Args>),
+    /// Manage consumers, and take and settle their messages one by one
+    Consumer(Box<consumer::Args>),
+    /// List, browse and purge queues and topics
+    Destination(destination::Args),
+    /// Show the connections to brokers
+    Connection(destination::ConnectionArgs),
     /// List, watch and set the receivers of triggers and consumers
     Receiver(receiver::Args),
     /// Manage store-and-forward agents
     Agent(agent::Args),
     /// Serve a service by running a command for each invocation
     Work(work::Args),
+    /// Reload the server's configuration file, or tell how that last went
+    Config(status::ConfigArgs),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command that the process's arguments name.
@@ -66,6 +96,25 @@ pub fn main() -> ExitCode {
         Command::Trigger(args) => run_client(server, async |to| trigger::run(to, *args).await),
         Command::Receiver(args) => run_client(server, async |to| receiver::run(to, args).await),
         Command::Agent(args) => run_client(server, async |to| agent::run(to, args).await),
+        Command::Request(args) => run_client(server, async |to| request::run(to, *args).await),
+        Command::Status(args) => run_client(server, async |to| status::run(to, args).await),
+        Command::Config(args) => run_client(server, async |to| status::run_config(to, args).await),
+        Command::Apply(args) => run_client(server, async |to| apply::run(to, args).await),
+        Command::Diff(args) => run_client(server, async |to| apply::diff(to, args).await),
+        Command::Export(args) => run_client(server, async |to| apply::export(to, args).await),
+        Command::Test(args) => run_client(server, async |to| trial::run(to, *args).await),
+        Command::Consumer(args) => run_client(server, async |to| consumer::run(to, *args).await),
+        Command::Destination(args) => {
+            run_client(server, async |to| destination::run(to, args).await)
+        }
+        Command::Connection(args) => {
+            run_client(server, async |to| destination::run_connection(to, args).await)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "triggerd", &mut script);
+            terminal::print(script)
+        }
         Command::Work(args) => run_client(server, async |to| work::run(to, args).await),
     };
     result.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)

@@ -7,6 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::{
     failure::{Context, Result},
     signals::Signals,
+    terminal::print,
 };
 use crate::{panics, server, telemetry::LogFormat, transport::Address};
 
@@ -36,6 +37,9 @@ pub struct Args {
     /// Whether to keep and serve metrics [default: true]
     #[arg(long, value_name = "BOOL", env = "TRIGGERD_METRICS")]
     metrics: Option<bool>,
+    /// Only check the configuration; it leaves the data alone and listens nowhere
+    #[arg(long, requires = "config")]
+    check: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -53,6 +57,7 @@ pub fn run(args: Args) -> Result<()> {
         allow_remote,
         log_format,
         metrics,
+        check,
     } = args;
     let options = server::Options {
         config,
@@ -65,6 +70,10 @@ pub fn run(args: Args) -> Result<()> {
         metrics,
     };
     let runtime = tokio::runtime::Runtime::new().context("start the runtime")?;
+    if check {
+        runtime.block_on(server::check(options))?;
+        return print("the configuration is valid\n");
+    }
     runtime.block_on(async {
         let signals = futures_util::stream::unfold(Signals::catch()?, async |mut signals| {
             Some((signals.next().await, signals))

@@ -1,5 +1,6 @@
 //! Consumers: clients take messages on request and settle them.
 
+pub mod declared;
 mod instance;
 mod ledger;
 mod listen;

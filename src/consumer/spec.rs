@@ -3,7 +3,7 @@ use std::{sync::Arc, time::Duration};
 use crate::{
     connection::{Connection, Connections},
     error::{Error, Result},
-    message::time,
+    message::{check_name, time},
     proto::{self, AckMode},
     provider::SubscriptionSpec,
     receiver::{DEFAULT_LEASE, Tuning, ack_mode, subscription_spec},
@@ -21,6 +21,9 @@ pub struct Spec {
 impl Spec {
     pub fn new(definition: &proto::Consumer, connections: &Connections) -> Result<Self> {
         let proto::Consumer { destination, selector, durable_subscription, .. } = definition;
+        if !definition.package.is_empty() {
+            check_name(&definition.package).map_err(|error| error.at("package"))?;
+        }
         let connection = connections.get(&definition.connection)?.clone();
         Ok(Self {
             subscription: subscription_spec(

@@ -109,6 +109,15 @@ pub fn is_own_queue(destination: &Destination) -> bool {
     prefixes.iter().any(|prefix| destination.as_str().starts_with(prefix))
 }
 
+pub fn is_dead_letter_queue(destination: &Destination) -> bool {
+    destination.as_str().starts_with("dead.")
+}
+
+/// Holds replayed dead letters until their trigger, and no other, takes them.
+pub fn replay_queue(trigger: &str) -> Destination {
+    Destination::queue(&format!("replay.trigger.{trigger}"))
+}
+
 pub fn queue_of_trigger(name: &str) -> Destination {
     Destination::queue(&format!("dead.trigger.{name}"))
 }
@@ -120,6 +129,11 @@ pub fn queue_of_consumer(name: &str) -> Destination {
 /// Takes what a store-and-forward agent redirects.
 pub fn queue_of_agent(name: &str) -> Destination {
     Destination::queue(&format!("dead.forward.{name}"))
+}
+
+/// The agent whose error queue this is.
+pub fn agent_of(queue: &Destination) -> Option<&str> {
+    queue.as_str().strip_prefix("dead.forward.")
 }
 
 /// Takes the dead letters of unnamed consumers.

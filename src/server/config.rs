@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt::{self, Display},
-    fs::File,
     marker::PhantomData,
     num::NonZeroU32,
     path::{Path, PathBuf},
@@ -19,11 +18,13 @@ use serde::{Deserialize, Deserializer, de};
 
 use super::{
     connection_config::{ConnectionConfig, TlsConfig},
+    declared::{self, Section},
     replicas::StateConfig,
     security_config::{ServerTlsConfig, SocketAccess, UserConfig},
 };
 use crate::{
     access::{User, UserName},
+    declaration::check_negations,
     error::{Error, Reason, Result},
     message::check_name,
     telemetry::LogFormat,
@@ -58,6 +59,10 @@ pub struct Config {
     pub connections: BTreeMap<Text<Name>, ConnectionConfig>,
     #[serde(deserialize_with = "or_empty")]
     pub services: BTreeMap<Text<Name>, ServiceConfig>,
+    #[serde(deserialize_with = "declared::triggers")]
+    pub triggers: Section,
+    #[serde(deserialize_with = "declared::consumers")]
+    pub consumers: Section,
 }
 
 #[derive(Deserialize)]
@@ -87,15 +92,24 @@ pub struct Addresses(pub Vec<Address>);
 pub struct MemoryBudget(pub usize);
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
-        let name = path.display();
-        let unreadable = |cause| Error::io(Reason::InvalidArgument, format!("read {name}"), &cause);
-        let file = File::open(path).map_err(unreadable)?;
+    pub fn text(path: &Path) -> Result<Vec<u8>> {
+        let action = format!("read {}", path.display());
+        std::fs::read(path).map_err(|cause| Error::io(Reason::InvalidArgument, action, &cause))
+    }
+
+    /// `text` is that of the file at `path`.
+    pub fn parse(path: &Path, text: &[u8]) -> Result<Self> {
+        let name = path.display().to_string();
+        let invalid =
+            |cause: &dyn Display| Reason::InvalidArgument.because(format!("{name}: {cause}"));
+        check_negations(text).map_err(|cause| invalid(&cause))?;
         // A snippet could show a secret on a neighbouring line.
         let options = serde_saphyr::options! { with_snippet: false, reject_unsupported_tags: true };
-        let config: Option<Self> = serde_saphyr::from_reader_with_options(file, options)
-            .map_err(|cause| Reason::InvalidArgument.because(format!("{name}: {cause}")))?;
+        let config: Option<Self> = serde_saphyr::from_reader_with_options(text, options)
+            .map_err(|cause| invalid(&cause))?;
         let mut config = config.unwrap_or_default();
+        let declared = config.triggers.iter_mut().chain(&mut config.consumers).flatten();
+        declared.for_each(|definition| definition.declare_in(&name));
         let files = config.connections.values_mut().flat_map(ConnectionConfig::paths);
         let of_services = config.services.values_mut().flat_map(|service| &mut service.tls);
         let of_users = config.users.iter_mut().flatten().flat_map(|(_, user)| &mut user.token_file);
@@ -195,7 +209,7 @@ pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 }
 
 /// Fills in environment variables after parsing, so that no value can change the file's structure.
-fn expand(text: &str) -> Result<String, String> {
+pub fn expand(text: &str) -> Result<String, String> {
     static VARIABLE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"\$(\$?)\{([A-Za-z0-9_]+)\}").expect("a valid pattern"));
     let mut missing = None;

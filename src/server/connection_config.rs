@@ -104,6 +104,11 @@ impl ConnectionConfig {
             .flatten()
     }
 
+    /// Keeps its agent away from the real backlog.
+    pub fn page_in_data_dir(&mut self) {
+        self.forward.iter_mut().for_each(|forward| forward.paging_directory = None);
+    }
+
     /// Another triggerd is reached only through an agent.
     pub fn forward(&self) -> Option<ForwardConfig> {
         let needed = matches!(self.url.0, BrokerUrl::Triggerd { .. });

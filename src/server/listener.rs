@@ -56,22 +56,34 @@ pub enum Listener {
 /// Removed on drop.
 pub struct SocketFile(PathBuf);
 
-impl Listener {
-    pub async fn bind(address: &Address, door: &Door, protocol: &'static [u8]) -> Result<Self> {
-        let failed =
-            |cause| Error::io(Reason::InvalidArgument, format!("listen on {address}"), &cause);
-        match address {
-            Address::Tcp(authority) => {
-                let resolved: Vec<_> =
-                    tokio::net::lookup_host(authority).await.map_err(failed)?.collect();
-                let remote = resolved.iter().any(|address| !address.ip().is_loopback());
-                if let Some(lacks) = door.lacks.filter(|_| remote) {
-                    return Err(Reason::PermissionDenied.because(format!(
-                        "{address} can be reached from other machines, and the server has \
+impl Door {
+    /// Refuses an address that it does not protect well enough, and resolves any other.
+    pub async fn check(&self, address: &Address) -> Result<Vec<std::net::SocketAddr>> {
+        let Address::Tcp(authority) = address else { return Ok(Vec::new()) };
+        let failed = |cause| cannot_listen(address, &cause);
+        let resolved: Vec<_> = tokio::net::lookup_host(authority).await.map_err(failed)?.collect();
+        let remote = resolved.iter().any(|address| !address.ip().is_loopback());
+        if let Some(lacks) = self.lacks.filter(|_| remote) {
+            return Err(Reason::PermissionDenied.because(format!(
+                "{address} can be reached from other machines, and the server has \
                          {lacks}; configure tls and users, listen on loopback (--probes-listen \
                          exposes the probes alone), or pass --allow-remote"
-                    )));
-                }
+            )));
+        }
+        Ok(resolved)
+    }
+}
+
+fn cannot_listen(address: &Address, cause: &io::Error) -> Error {
+    Error::io(Reason::InvalidArgument, format!("listen on {address}"), cause)
+}
+
+impl Listener {
+    pub async fn bind(address: &Address, door: &Door, protocol: &'static [u8]) -> Result<Self> {
+        let failed = |cause| cannot_listen(address, &cause);
+        match address {
+            Address::Tcp(_) => {
+                let resolved = door.check(address).await?;
                 let listener = TcpListener::bind(&resolved[..]).await.map_err(failed)?;
                 Ok(match door.tls.clone() {
                     Some(tls) => Self::Tls(listener, Handshakes::new(tls, protocol)),

@@ -1,11 +1,13 @@
-//! The server: read the configuration, wire the parts, start and drain.
+//! The server: read the configuration, wire the parts, start, reload and drain.
 
 mod agents;
+mod check;
 mod config;
 mod connection_config;
 mod connection_store;
 mod connections;
 mod data_dir;
+mod declared;
 mod file_config;
 mod forward_config;
 mod handshakes;
@@ -13,7 +15,9 @@ mod listener;
 mod listener_config;
 #[cfg(feature = "postgres")]
 mod outbox_config;
+mod outline;
 mod parts;
+mod reload;
 mod replicas;
 mod security;
 mod security_config;
@@ -27,11 +31,13 @@ use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 
+pub use self::check::check;
 use self::{
     config::Config,
     data_dir::DataDir,
     listener::{Door, Listener},
     parts::Parts,
+    reload::Reloader,
     security::Security,
 };
 use crate::{
@@ -60,36 +66,48 @@ pub struct Options {
     pub metrics: Option<bool>,
 }
 
+/// Where the server listens.
+struct Addresses {
+    grpc: Vec<Address>,
+    http: Option<Address>,
+    probes: Option<Address>,
+}
+
+impl Options {
+    fn addresses(&self, config: &mut Config) -> Result<Addresses> {
+        let grpc = Some(self.listen.clone()).filter(|addresses| !addresses.is_empty());
+        let grpc = grpc.or(config.listen.take().map(|addresses| addresses.0.0));
+        let mut http = self.http_listen.clone().or(config.http_listen.take().map(|text| text.0));
+        // A server that is moved off its usual port is likely to run beside one that is not.
+        if grpc.is_none() && http.is_none() {
+            http = Some(DEFAULT_HTTP_ADDRESS.parse()?);
+        }
+        let probes = self.probes_listen.clone().or(config.probes_listen.take().map(|text| text.0));
+        Ok(Addresses { grpc: grpc.unwrap_or(vec![DEFAULT_ADDRESS.parse()?]), http, probes })
+    }
+}
+
 /// Serves until the first of `signals`, then drains. A second one cuts the drain short.
 pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) -> Result<()> {
-    let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    let (reloader, mut config, configuration) = Reloader::open(options.config.as_deref())?;
+    let addresses = options.addresses(&mut config)?;
     let metrics = options.metrics.or(config.metrics).unwrap_or(true);
     let telemetry =
         Telemetry::start(options.log_format.unwrap_or(config.log_format), metrics).await;
     let data_dir = options.data_dir.or(config.data_dir.take().map(|dir| dir.0));
     let data_dir = DataDir::lock(&data_dir.unwrap_or(DEFAULT_DATA_DIR.into()))?;
 
-    let listen = Some(options.listen).filter(|addresses| !addresses.is_empty());
-    let listen = listen.or(config.listen.take().map(|addresses| addresses.0.0));
-    let mut http_listen =
-        options.http_listen.or(config.http_listen.take().map(|address| address.0));
-    // A server that is moved off its usual port is likely to run beside one that is not.
-    if listen.is_none() && http_listen.is_none() {
-        http_listen = Some(DEFAULT_HTTP_ADDRESS.parse()?);
-    }
-    let probes_listen =
-        options.probes_listen.or(config.probes_listen.take().map(|address| address.0));
     let calls_stopped = CancellationToken::new();
     let allow_remote = options.allow_remote || config.allow_remote;
     let security = Security::open(&config, allow_remote, calls_stopped.clone()).await?;
     let mut listeners = Vec::new();
-    for address in listen.unwrap_or(vec![DEFAULT_ADDRESS.parse()?]) {
+    for address in addresses.grpc {
         listeners.push(Listener::bind(&address, &security.door, tls::HTTP2).await?);
     }
-    let http = Listener::for_http(http_listen, &security.door).await?;
+    let http = Listener::for_http(addresses.http, &security.door).await?;
     // The kubelet and Prometheus call from outside the pod, and have no credentials.
     let open_door = Door { tls: None, lacks: None, ..security.door };
-    let probes_only = Listener::for_http(probes_listen, &open_door).await?;
+    let probes_only = Listener::for_http(addresses.probes, &open_door).await?;
 
     let (draining, stopped) = (CancellationToken::new(), CancellationToken::new());
     let (probes, mut serving) = (Probes::new(draining.clone()), JoinSet::new());
@@ -102,7 +120,8 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         tracing::info!(address = %listener.address(), "serving HTTP");
         serving.spawn(listener.serve_http(probes.router().layer(guard.clone()), stopped.clone()));
     }
-    let parts = Parts::open(&config, &data_dir, calls_stopped).await?;
+    let parts = Parts::open(&config, &data_dir, configuration, calls_stopped).await?;
+    reloader.start(&parts.api, security.users.clone(), draining.clone()).await;
     let (routes, health) = parts.api.clone().routes()?;
     api::report_health(&health, ServingStatus::Serving).await;
     probes.set_started(&parts.api, data_dir.path());

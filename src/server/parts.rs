@@ -11,19 +11,20 @@ use super::{
     config::{Config, Text},
     connections,
     data_dir::DataDir,
+    declared::Declared,
     replicas::{self, Joins},
 };
 use crate::{
-    api::Api,
+    api::{Api, Configuration},
     budget::{Budget, DEFAULT_BUDGET},
-    connection::Connections,
+    connection::{Connection, Connections},
     consumer::Consumers,
     context::Context,
     error::Result,
     producer::Producer,
     provider::Provider,
     receiver::Receivers,
-    state::Local,
+    state::{Local, Shared},
     trigger::{
         Triggers,
         service::{Access, Services},
@@ -45,9 +46,14 @@ pub struct Parts {
 
 impl Parts {
     /// Opens the stores, which blocks, and starts the stored consumers and triggers.
-    pub async fn open(config: &Config, dir: &DataDir, stopped: CancellationToken) -> Result<Self> {
+    pub async fn open(
+        config: &Config,
+        dir: &DataDir,
+        configuration: Configuration,
+        stopped: CancellationToken,
+    ) -> Result<Self> {
         let endpoints = config.endpoints()?;
-        let budget = Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |b| b.0.0));
+        let budget = budget(config);
         let state = Arc::new(Local::open(&dir.state())?);
         let shared = match &config.state {
             Some(wanted) => Some(wanted.open().await.map_err(|error| error.at("state"))?),
@@ -57,27 +63,16 @@ impl Parts {
         let mut opened = connections::open(config, dir, joins, &budget)?;
         let (agents, locks) =
             agents::open(config, dir, state.clone(), &budget, &mut opened).await?;
-        let context = Context {
-            connections: Connections::new(opened.connections),
-            receivers: Receivers::load(state.clone()).await?,
-            state,
-            shared,
-            producer: Producer::new(budget.clone()),
-            budget,
-            durables: Default::default(),
-            tasks: TaskTracker::new(),
-        };
-        let access = config.services.iter().map(|(Text(name), service)| {
-            (
-                name.0.clone(),
-                Access { allow: service.allow.clone(), has_endpoint: service.url.is_some() },
-            )
-        });
-        let services = Services::new(access.collect());
+        let (context, services) =
+            (context(opened.connections, state, shared, budget).await?, services(config));
+        let declared = Declared::of(config);
+        declared.check(&context, &services)?;
+        declared.clear_the_way(&context, &services).await?;
         let api = Api {
             consumers: Consumers::load(context.clone()).await?,
             triggers: Triggers::load(context.clone(), services).await?,
             agents: Arc::new(agents),
+            configuration,
             context,
             stopped,
         };
@@ -128,4 +123,36 @@ impl Parts {
         }
         context.state.close().await;
     }
+}
+
+pub fn budget(config: &Config) -> Budget {
+    Budget::new(config.memory_budget.as_ref().map_or(DEFAULT_BUDGET, |budget| budget.0.0))
+}
+
+pub async fn context(
+    connections: Vec<Connection>,
+    state: Arc<Local>,
+    shared: Option<Arc<dyn Shared>>,
+    budget: Budget,
+) -> Result<Context> {
+    Ok(Context {
+        connections: Connections::new(connections),
+        receivers: Receivers::load(state.clone()).await?,
+        state,
+        shared,
+        producer: Producer::new(budget.clone()),
+        budget,
+        durables: Default::default(),
+        tasks: TaskTracker::new(),
+    })
+}
+
+pub fn services(config: &Config) -> Arc<Services> {
+    let access = config.services.iter().map(|(Text(name), service)| {
+        (
+            name.0.clone(),
+            Access { allow: service.allow.clone(), has_endpoint: service.url.is_some() },
+        )
+    });
+    Services::new(access.collect())
 }

@@ -14,6 +14,7 @@ pub struct Sighting {
     pub sources: Vec<Backlog>,
     pub joins: bool,
     pub shared: bool,
+    pub drops_unmatched: bool,
 }
 
 impl Triggers {
@@ -29,6 +30,7 @@ impl Triggers {
                 sources: plan.sources.iter().map(|source| source.subscription.clone()).collect(),
                 joins: plan.join.is_some(),
                 shared: handle.shared.is_some(),
+                drops_unmatched: !plan.dead_letter_unmatched,
             }
         };
         let all = self.all();

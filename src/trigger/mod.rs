@@ -3,6 +3,7 @@
 mod backlog;
 mod census;
 mod dead_letters;
+pub mod declared;
 mod engine;
 mod handle;
 mod history;
@@ -28,16 +29,15 @@ use prost::Message as _;
 use rustc_hash::FxHashMap;
 use tokio_util::sync::CancellationToken;
 
-pub use self::{
-    dead_letters::Choice,
-    record::Order,
-    rights::{check_author, check_sources},
-};
 use self::{
     handle::{Command, Handle},
     plan::Plan,
     record::Record,
     service::Services,
+};
+pub use self::{
+    record::Order,
+    rights::{check_author, check_sources},
 };
 use crate::{
     access::{Caller, Right, Thing},

@@ -266,7 +266,7 @@ async fn a_named_upload_is_sent_once_and_refuses_other_content() {
     for other in ["rep", "REPORT", "report and more"] {
         shell.pipe(send, other.as_bytes()).await.fails(1, "other bytes");
     }
-    shell.pipe("send elsewhere --upload-id daily", b"report").await.fails(1, "ALREADY_EXISTS");
+    shell.pipe("send elsewhere --upload-id daily", b"report").await.fails(5, "ALREADY_EXISTS");
     assert_eq!(shell.text("receive q --follow --timeout 0").await, "report");
 }
 
@@ -319,14 +319,14 @@ async fn mistakes_are_named_and_send_nothing() {
     for (line, code, saying) in [
         ("send q present absent", 1, "cannot read absent"),
         ("send q .", 1, "is a directory"),
-        ("send q --body x --connection nowhere", 1, "(NOT_FOUND)"),
-        ("send q --body x -p triggerd_x=1", 1, "(INVALID_ARGUMENT)"),
+        ("send q --body x --connection nowhere", 4, "(NOT_FOUND)"),
+        ("send q --body x -p triggerd_x=1", 5, "(INVALID_ARGUMENT)"),
         ("send q --body x --ttl 30", 2, "30s"),
         ("send jms://q --body x", 2, "unknown scheme"),
-        ("receive q --selector ((", 1, "(INVALID_SELECTOR)"),
+        ("receive q --selector ((", 5, "(INVALID_SELECTOR)"),
         ("receive q -o absent/out", 1, "cannot write absent/out"),
-        ("receive --consumer absent", 1, "(NOT_FOUND)"),
-        ("receive --consumer lazy", 1, "DUPS_OK"),
+        ("receive --consumer absent", 4, "(NOT_FOUND)"),
+        ("receive --consumer lazy", 5, "DUPS_OK"),
     ] {
         shell.run(line).await.fails(code, saying);
     }
@@ -351,6 +351,6 @@ async fn a_server_that_is_not_there_is_named() {
         ("--server unix:before receive q", "unix:before"),
         ("trigger dead-letters list t --server unix:after", "unix:after"),
     ] {
-        shell.run(line).await.fails(1, &format!("cannot reach the server at {address}"));
+        shell.run(line).await.fails(7, &format!("cannot reach the server at {address}"));
     }
 }

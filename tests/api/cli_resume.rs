@@ -164,7 +164,7 @@ async fn an_upload_gives_up_after_the_stated_time() {
     let mut stdin = sender.stdin.take().unwrap();
     soon(stdin.write_all(&noise(1, 2 * MIB))).await.unwrap();
     server.kill();
-    Ended::of(sender).await.fails(1, "gave up after retrying for 200ms");
+    Ended::of(sender).await.fails(7, "gave up after retrying for 200ms");
 }
 
 #[tokio::test]

@@ -59,7 +59,7 @@ async fn what_get_prints_creates_and_updates() {
     shell.write("edited", shell.text("trigger get t").await.replace("max_concurrency: 2\n", ""));
     shell.text("trigger update --file edited --replace").await;
     assert_eq!(get(&shell, "t").await["max_concurrency"], 0);
-    shell.run("trigger update --file edited").await.fails(1, "ETAG_MISMATCH");
+    shell.run("trigger update --file edited").await.fails(5, "ETAG_MISMATCH");
 }
 
 #[tokio::test]
@@ -152,14 +152,14 @@ async fn mistakes_are_named_and_store_nothing() {
     shell.write("bad.yaml", "name: t\nretry:\n  max_retrys: 3\n");
     for (line, code, saying) in [
         ("create t --source q --service s --validate-only", 0, "nothing was changed"),
-        ("create --file bad.yaml", 1, "line 3"),
+        ("create --file bad.yaml", 5, "line 3"),
         ("create --file absent.yaml", 1, "cannot read absent.yaml"),
-        ("create t --source q --service s --filter ((", 1, "(INVALID_FILTER)"),
-        ("create t --source q --filter true", 1, "needs a --service"),
-        ("create t --source q --service s --set sources.selector=x", 1, "as a whole"),
-        ("create t --source q --service s --retry-delay 5", 1, "30s"),
-        ("update t", 1, "nothing to change"),
-        ("get t", 1, "(NOT_FOUND)"),
+        ("create t --source q --service s --filter ((", 5, "(INVALID_FILTER)"),
+        ("create t --source q --filter true", 2, "needs a --service"),
+        ("create t --source q --service s --set sources.selector=x", 2, "as a whole"),
+        ("create t --source q --service s --retry-delay 5", 2, "30s"),
+        ("update t", 2, "nothing to change"),
+        ("get t", 4, "(NOT_FOUND)"),
     ] {
         shell.run(&format!("trigger {line}")).await.fails(code, saying);
     }

@@ -3,12 +3,16 @@
 mod big_file;
 mod brokers;
 mod cli;
+mod cli_apply;
+mod cli_coverage;
+mod cli_inspect;
 mod cli_resume;
 mod cli_trigger;
 mod cli_work;
 mod clients;
 mod configuration;
 mod consumers;
+mod declared;
 mod forward_failures;
 mod forward_outages;
 mod forward_receiving;

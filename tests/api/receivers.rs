@@ -287,5 +287,5 @@ async fn the_command_lists_sets_and_watches() {
     let set = shell.json("receiver set consumers/c STANDBY -o json").await;
     assert_eq!(set[0]["status"]["state"], "RECEIVER_STATE_STANDBY");
     line_with(&mut watching.stdout, "consumers/c  standby  an operator set it").await;
-    shell.run("receiver get consumers/none").await.fails(1, "there is no receiver");
+    shell.run("receiver get consumers/none").await.fails(4, "there is no receiver");
 }

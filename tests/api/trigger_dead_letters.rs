@@ -26,7 +26,8 @@ fn ids(letters: Vec<DeadLetter>) -> String {
 
 async fn read(rig: &Rig, id: &str, offset: u64) -> Result<Vec<u8>, Status> {
     use read_dead_letter_response::Frame;
-    let request = ReadDeadLetterRequest { trigger: NAME.into(), message_id: id.into(), offset };
+    let request =
+        ReadDeadLetterRequest { trigger: NAME.into(), message_id: id.into(), offset, queue: None };
     let mut frames = rig.triggers().read_dead_letter(request).await?.into_inner();
     assert!(matches!(frames.message().await?.unwrap().frame, Some(Frame::DeadLetter(_))));
     let mut body = Vec::new();
@@ -42,7 +43,7 @@ async fn dead_letters_are_listed_by_reason_in_pages() {
     let (rig, _) = six_dead().await;
     let (trigger, reason) = (NAME.into(), Why::FatalError.into());
     let mut request =
-        ListDeadLettersRequest { trigger, reason, page_size: 2, page_token: "".into() };
+        ListDeadLettersRequest { trigger, reason, page_size: 2, ..Default::default() };
     for expected in ["02", "4"] {
         let page = rig.triggers().list_dead_letters(request.clone()).await.unwrap().into_inner();
         assert_eq!(ids(page.dead_letters), expected);
@@ -73,8 +74,12 @@ async fn a_purge_takes_only_the_reason_and_ids_that_it_names() {
     let (rig, _) = six_dead().await;
     let purge = async |reason: Why, ids: &[&str]| {
         let message_ids = ids.iter().map(|id| id.to_string()).collect();
-        let request =
-            PurgeDeadLettersRequest { trigger: NAME.into(), reason: reason.into(), message_ids };
+        let request = PurgeDeadLettersRequest {
+            trigger: NAME.into(),
+            reason: reason.into(),
+            message_ids,
+            queue: None,
+        };
         rig.triggers().purge_dead_letters(request).await.map(|done| done.into_inner().purged)
     };
     assert_eq!(refusal(purge(Why::Unspecified, &["0"; 101]).await).2, "message_ids");

@@ -37,7 +37,7 @@ pub struct Args {
     /// For a topic: the durable subscription that keeps messages between runs
     #[arg(long, value_name = "NAME")]
     durable: Option<String>,
-    /// Replace this file with one message, or append several to it
+    /// Replace this file with one message, or append several to it; json means --json
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// How many messages to take
@@ -65,7 +65,11 @@ impl Args {
     }
 }
 
-pub async fn run(target: &Target, args: Args) -> Result<()> {
+pub async fn run(target: &Target, mut args: Args) -> Result<()> {
+    // As with every other command. A file of that name is ./json.
+    if args.output.take_if(|path| path.as_os_str() == "json").is_some() {
+        args.framing = Framing { json: true, lines: false };
+    }
     let client = Client::connect(target).await?;
     let (output, earlier) = Output::open(&args).await?;
     let mut signals = Signals::catch()?;

@@ -81,7 +81,7 @@ impl Publisher<'_> {
                     self.unconfirmed.pop_front();
                     self.confirmed += ids.len();
                     self.retry.progressed();
-                    print_ids(&ids)?;
+                    print_ids(self.args, &ids)?;
                 }
                 batch = self.queue_batch(), if has_room => drop(batch.map(|b| batches.send(b))),
             }

@@ -5,15 +5,19 @@ mod input;
 mod journal;
 mod lines;
 mod upload;
+mod whole;
 
 use std::{ffi::OsString, os::unix::ffi::OsStrExt, path::PathBuf};
 
 use bytes::Bytes;
 
+pub use self::whole::Whole;
 use self::{headers::Headers, input::Input};
 use super::{
     client::{Client, RetryArgs},
-    failure::Result,
+    document::line_of,
+    failure::{Failure, Result},
+    format::{Format, Output},
     terminal::{escape, print},
 };
 use crate::{
@@ -46,6 +50,8 @@ pub struct Args {
     #[arg(long, default_value = "default", value_name = "NAME")]
     connection: String,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     retry: RetryArgs,
     #[command(flatten)]
     headers: Headers,
@@ -53,7 +59,7 @@ pub struct Args {
 
 pub async fn run(target: &Target, mut args: Args) -> Result<()> {
     if args.files.len() > 1 && (args.upload_id.is_some() || args.headers.id.is_some()) {
-        return Err("--id and --upload-id name one message; give one file".into());
+        return Err(Failure::Usage("--id and --upload-id name one message; give one file".into()));
     }
     if args.files.is_empty() {
         args.files.push(input::STDIN.into());
@@ -87,12 +93,16 @@ async fn send_whole(client: &Client, args: &Args, body: Bytes) -> Result<()> {
     let mut retry = client.retry(args.retry.retry_for);
     loop {
         match client.producer().send(request.clone()).await {
-            Ok(response) => return print_ids(&response.get_ref().message_ids),
+            Ok(response) => return print_ids(args, &response.get_ref().message_ids),
             Err(status) => retry.after(status.into()).await?,
         }
     }
 }
 
-fn print_ids(ids: &[String]) -> Result<()> {
-    print(ids.iter().map(|id| escape(id) + "\n").collect::<String>())
+fn print_ids(args: &Args, ids: &[String]) -> Result<()> {
+    let line = |id: &String| match args.output.format {
+        Format::Text => Ok(escape(id) + "\n"),
+        Format::Json => line_of(&serde_json::json!({"message_id": id})),
+    };
+    print(ids.iter().map(line).collect::<Result<String>>()?)
 }

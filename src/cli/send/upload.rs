@@ -75,7 +75,7 @@ pub async fn send(client: &Client, args: &Args, mut input: Input) -> Result<()> 
                 if let Some(entry) = entry.filter(|_| !keep_entry) {
                     entry.remove();
                 }
-                return print_ids(&[id]);
+                return print_ids(args, &[id]);
             }
             Err(failure) if inherited && upload_id.is_none() && cannot_resume(&failure) => {
                 note("the earlier upload no longer fits this file; starting again");

@@ -1,6 +1,5 @@
 //! `triggerd trigger`.
 
-mod dead_letters;
 mod settings;
 mod show;
 
@@ -8,10 +7,12 @@ use std::collections::BTreeSet;
 
 use prost_types::FieldMask;
 
+pub use self::settings::read_draft;
 use self::settings::{Change, Settings};
 use super::{
     client::{Client, PAGE_SIZE, all_pages},
-    failure::Result,
+    dead_letters::{self, Holder},
+    failure::{Failure, Result},
     format::{Format, Output},
     terminal::note,
 };
@@ -157,8 +158,7 @@ pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> 
             let etag = etag.unwrap_or_default();
             let request = DeleteTriggerRequest { name: name.clone(), etag, discard_backlog };
             triggers.delete_trigger(request).await?;
-            note(format_args!("deleted {name}"));
-            return Ok(());
+            return format.deleted(&name);
         }
         Command::Watch { name, package } => {
             let (name, package) = (name.unwrap_or_default(), package.unwrap_or_default());
@@ -176,7 +176,9 @@ pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> 
             });
             return format.rows(&joins.await?);
         }
-        Command::DeadLetters(command) => return dead_letters::run(&client, format, command).await,
+        Command::DeadLetters(command) => {
+            return dead_letters::run(&client, format, Holder::Trigger, command).await;
+        }
         Command::Enable { name } => triggers.enable_trigger(EnableTriggerRequest { name }).await,
         Command::Disable { name } => triggers.disable_trigger(DisableTriggerRequest { name }).await,
         Command::Resume { name } => triggers.resume_trigger(ResumeTriggerRequest { name }).await,
@@ -195,12 +197,12 @@ fn show_stored(format: Format, settings: &Settings, trigger: &Trigger) -> Result
     format.rows(std::slice::from_ref(trigger))
 }
 
-async fn get(client: &Client, name: &str) -> Result<Trigger> {
+pub async fn get(client: &Client, name: &str) -> Result<Trigger> {
     let request = GetTriggerRequest { name: name.to_owned() };
     Ok(client.triggers().get_trigger(request).await?.into_inner())
 }
 
-async fn list(client: &Client, package: Option<String>) -> Result<Vec<Trigger>> {
+pub async fn list(client: &Client, package: Option<String>) -> Result<Vec<Trigger>> {
     all_pages(async |page_token| {
         let package = package.clone().unwrap_or_default();
         let request = ListTriggersRequest { page_size: PAGE_SIZE, page_token, package };
@@ -243,7 +245,7 @@ async fn to_update(
     if replace {
         change.paths = BTreeSet::from(["*".to_owned()]);
     } else if change.paths.is_empty() {
-        return Err("nothing to change; give a setting or --file".into());
+        return Err(Failure::Usage("nothing to change; give a setting or --file".into()));
     }
     Ok(change)
 }

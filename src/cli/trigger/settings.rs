@@ -1,12 +1,16 @@
 //! The flags and the file that `create` and `update` share.
 
-use std::{collections::BTreeSet, fs::File, io, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use crate::{
     cli::{
-        draft::{Draft, pair},
-        failure::{Context, Result},
+        apply::files,
+        failure::{Failure, Result},
     },
+    declaration::{Draft, pair},
     proto::{RoutingRule, Source, Trigger},
 };
 
@@ -87,20 +91,31 @@ pub struct Change {
     pub paths: BTreeSet<String>,
 }
 
+/// The API's message `name` as a file gives it, with the paths that flags clear and then set.
+pub fn read_draft(
+    name: &str,
+    file: Option<&Path>,
+    clear: &[String],
+    flags: &[(&str, &Option<String>)],
+    set: &[(String, String)],
+) -> Result<Draft> {
+    let mut draft = match file {
+        None => Draft::empty(name)?,
+        Some(path) => Draft::read(name, &files::bytes(path)?)
+            .map_err(|fault| Failure::Invalid(format!("{}: {fault}", files::name(path))))?,
+    };
+    let flags = flags.iter().filter_map(|(path, text)| Some((*path, text.as_deref()?)));
+    let given = flags.chain(set.iter().map(|(path, text)| (&**path, &**text)));
+    let cleared = clear.iter().map(|path| (&**path, None));
+    for (path, text) in cleared.chain(given.map(|(path, text)| (path, Some(text)))) {
+        draft.set(path, text).map_err(Failure::Usage)?;
+    }
+    Ok(draft)
+}
+
 impl Settings {
     /// All but the flags for sources and rules.
     pub fn read(&self) -> Result<Change> {
-        let mut draft = match &self.file {
-            None => Draft::empty("Trigger")?,
-            Some(path) if path == "-" => Draft::read(io::stdin())?,
-            Some(path) => {
-                let file = File::open(path).context(format_args!("read {}", path.display()))?;
-                Draft::read(file).map_err(|fault| format!("{}: {fault}", path.display()))?
-            }
-        };
-        for path in &self.clear {
-            draft.set(path, None)?;
-        }
         let flags = [
             ("connection", &self.connection),
             ("max_concurrency", &self.concurrency),
@@ -113,10 +128,7 @@ impl Settings {
             ("join.key", &self.join_key),
             ("package", &self.package),
         ];
-        let flags = flags.into_iter().filter_map(|(path, text)| Some((path, text.as_ref()?)));
-        for (path, text) in flags.chain(self.set.iter().map(|(path, text)| (&**path, text))) {
-            draft.set(path, Some(text))?;
-        }
+        let draft = read_draft("Trigger", self.file.as_deref(), &self.clear, &flags, &self.set)?;
         let (mut trigger, paths) = draft.finish::<Trigger>()?;
         if let Some(name) = self.name.as_ref().filter(|name| **name != trigger.name) {
             if !trigger.name.is_empty() {
@@ -179,7 +191,9 @@ impl Settings {
         let mut last = match rules.as_slice() {
             [only] if self.rules.is_empty() => only.clone(),
             [_, _, ..] if self.rules.is_empty() => {
-                return Err("the trigger has several rules; give them all with --rule".into());
+                return Err(Failure::Usage(
+                    "the trigger has several rules; give them all with --rule".into(),
+                ));
             }
             _ => RoutingRule::default(),
         };
@@ -192,7 +206,9 @@ impl Settings {
         last.filter = self.filter.clone().unwrap_or(last.filter);
         let leads_somewhere = !(last.service.is_empty() && last.destination.is_empty());
         if !leads_somewhere && self.filter.is_some() {
-            return Err("--filter needs a --service or a --to for its messages".into());
+            return Err(Failure::Usage(
+                "--filter needs a --service or a --to for its messages".into(),
+            ));
         }
         let listed = |(name, filter): (String, String)| match name.contains("://") {
             true => RoutingRule { destination: name, filter, ..Default::default() },
@@ -203,7 +219,9 @@ impl Settings {
         if let Some(connection) = &self.to_connection {
             let mut sending = rules.iter_mut().filter(|r| !r.destination.is_empty()).peekable();
             if sending.peek().is_none() {
-                return Err("--to-connection needs a destination; give --to".into());
+                return Err(Failure::Usage(
+                    "--to-connection needs a destination; give --to".into(),
+                ));
             }
             sending.for_each(|rule| rule.connection.clone_from(connection));
         }

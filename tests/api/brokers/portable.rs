@@ -88,7 +88,7 @@ pub async fn a_file_that_fits_the_broker_needs_no_body_store(name: &'static str)
     assert_same(&shell.read("received"), &content);
     if name != "nats" {
         shell.write("huge", noise(1, 17 * MIB));
-        shell.run(&format!("send {queue} huge")).await.fails(1, "body_store");
+        shell.run(&format!("send {queue} huge")).await.fails(5, "body_store");
     }
 }
 

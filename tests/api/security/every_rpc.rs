@@ -36,7 +36,9 @@ fn case(method: &str, ack_id: &str) -> (&'static str, Json, Stranger) {
         "GetReceiver" => ("read", json!({"name": "triggers/secret/secret.in"})),
         "SetReceiverState" => ("admin", json!({"name": "consumers/secret"})),
         "GetThrottle" => return ("read", json!({}), Stranger::Answered),
-        "UpdateThrottle" => ("admin", json!({})),
+        "Diagnose" => return listed(json!({})),
+        "GetConfigurationStatus" => ("read", json!({})),
+        "UpdateThrottle" | "ReloadConfiguration" => ("admin", json!({})),
 
         "GetAgent" | "GetConsumer" | "GetTrigger" => ("read", name),
         "UpdateAgent" => ("admin", json!({"agent": name})),

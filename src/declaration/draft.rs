@@ -3,26 +3,26 @@
 //! The protos' descriptors drive the reading, so that a new field needs nothing here and an error
 //! arises while the parser still knows the line.
 
-use std::{cell::RefCell, collections::BTreeSet, fmt, io::Read, sync::LazyLock};
+use std::{cell::RefCell, collections::BTreeSet, fmt, sync::LazyLock, time::Duration};
 
 use bytesize::ByteSize;
 use prost_reflect::{
-    DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
+    DynamicMessage, EnumDescriptor, EnumValueDescriptor, FieldDescriptor, Kind, MessageDescriptor,
+    ReflectMessage, Value,
 };
 use regex::Regex;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::UserMessageFormatter;
 
-use crate::{
-    cli::{
-        client::duration,
-        document::descriptor,
-        failure::{Context, Result},
-    },
-    error::quote,
-};
+use super::OUTPUT_ONLY;
+use crate::{error::quote, proto};
 
-const DURATION: &str = "google.protobuf.Duration";
+/// A fault is a sentence for whoever wrote the text.
+pub type Result<T, E = String> = std::result::Result<T, E>;
+/// Turns a value as it is written into what it stands for.
+pub type Expand = fn(&str) -> Result<String>;
+
+pub const DURATION: &str = "google.protobuf.Duration";
 
 pub struct Draft {
     message: DynamicMessage,
@@ -36,24 +36,18 @@ impl Draft {
         Ok(Self { message: DynamicMessage::new(descriptor(name)?), given: BTreeSet::new() })
     }
 
-    /// Reads a trigger in YAML or JSON.
-    pub fn read(mut reader: impl Read) -> Result<Self> {
-        let mut text = Vec::new();
-        reader.read_to_end(&mut text).context("read the trigger")?;
-        check_negations(&String::from_utf8_lossy(&text))?;
+    /// Reads one message in YAML or JSON.
+    pub fn read(name: &str, text: &[u8]) -> Result<Self> {
+        check_negations(text)?;
         let given = RefCell::default();
-        let seed =
-            Fields { of: descriptor("Trigger")?, prefix: Some(String::new()), given: &given };
-        let options = serde_saphyr::options! { with_snippet: false, reject_unsupported_tags: true };
+        let fields = Fields::new(descriptor(name)?, verbatim, &given);
+        let seed = Fields { prefix: Some(String::new()), ..fields };
         let message = serde_saphyr::with_deserializer_from_reader_with_options(
-            &text[..],
-            options,
+            text,
+            options(),
             |deserializer| seed.deserialize(deserializer),
         );
-        Ok(Self {
-            message: message.map_err(|error| error.render_with_formatter(&UserMessageFormatter))?,
-            given: given.take(),
-        })
+        Ok(Self { message: message.map_err(explain)?, given: given.take() })
     }
 
     /// Sets the field at a path such as `retry.delay`; `None` puts it back to its default.
@@ -81,16 +75,44 @@ impl Draft {
     /// The message, and the paths of the settings that were given.
     pub fn finish<T: prost::Message + Default>(mut self) -> Result<(T, BTreeSet<String>)> {
         self.given.retain(|path| path != "name" && path != "etag");
-        Ok((self.message.transcode_to().context("read the settings")?, self.given))
+        Ok((self.message.transcode_to().map_err(|cause| cause.to_string())?, self.given))
+    }
+}
+
+pub fn descriptor(name: &str) -> Result<MessageDescriptor> {
+    proto::descriptor(name).ok_or_else(|| format!("this build has no description of {name}"))
+}
+
+pub fn options() -> serde_saphyr::Options {
+    serde_saphyr::options! { with_snippet: false, reject_unsupported_tags: true }
+}
+
+pub fn explain(error: serde_saphyr::Error) -> String {
+    error.render_with_formatter(&UserMessageFormatter)
+}
+
+pub fn verbatim(text: &str) -> Result<String> {
+    Ok(text.to_owned())
+}
+
+/// Parses a duration such as `30s` or `1h 30m`, short enough to add to any clock.
+pub fn duration(text: &str) -> Result<Duration> {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+    match humantime::parse_duration(text.trim()) {
+        Ok(length) if length <= CENTURY => Ok(length),
+        Ok(_) => Err("give a duration below 100 years".into()),
+        Err(error) => Err(format!("{error}; write a duration such as 500ms, 30s or 5m")),
     }
 }
 
 /// To YAML a leading `!` is a tag, so it would drop it and leave the opposite filter.
-fn check_negations(text: &str) -> Result<(), String> {
+pub fn check_negations(text: &[u8]) -> Result<()> {
     static NEGATION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?im)^[^#'\x22\n]*\bfilter\s*:\s+!").expect("a valid pattern")
     });
-    NEGATION.find(text).map_or(Ok(()), |found| {
+    // Without its zero bytes, UTF-16 is near enough.
+    let text = String::from_utf8_lossy(text).replace('\0', "");
+    NEGATION.find(&text).map_or(Ok(()), |found| {
         let line = text[..found.end()].lines().count();
         Err(format!("line {line}: put a filter that starts with ! in single quotes"))
     })
@@ -103,11 +125,11 @@ pub fn pair(flag: &str) -> Result<(String, String), &'static str> {
 }
 
 /// Ignores case and separators, so that `max_retries`, `maxRetries` and `max-retries` are alike.
-fn folded(name: &str) -> String {
+pub fn folded(name: &str) -> String {
     name.trim().replace(['_', '-', ' '], "").to_ascii_lowercase()
 }
 
-fn field_named(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor, String> {
+pub fn field_named(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor, String> {
     message.fields().find(|field| folded(field.name()) == folded(key)).ok_or_else(|| {
         let known: Vec<_> = message.fields().map(|field| field.name().to_owned()).collect();
         format!("unknown key {} (a {} has {})", quote(key), message.name(), known.join(", "))
@@ -115,7 +137,7 @@ fn field_named(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor
 }
 
 /// The message that a field's keys belong to, unless it is written as one value.
-fn section(field: &FieldDescriptor) -> Option<MessageDescriptor> {
+pub fn section(field: &FieldDescriptor) -> Option<MessageDescriptor> {
     field.kind().as_message().filter(|message| message.full_name() != DURATION).cloned()
 }
 
@@ -153,21 +175,56 @@ pub fn choice(choices: &EnumDescriptor, word: &str) -> Result<i32, String> {
     let word = word.strip_prefix(&prefix).unwrap_or(&word);
     let found = choices.values().find(|value| folded(value.name()) == format!("{prefix}{word}"));
     found.map(|value| value.number()).ok_or_else(|| {
-        let unspecified = choices.default_value();
-        let prefix = unspecified.name().trim_end_matches("UNSPECIFIED");
-        let short = |name: &str| name.trim_start_matches(prefix).to_ascii_lowercase();
-        let known: Vec<_> = choices.values().skip(1).map(|value| short(value.name())).collect();
+        let known: Vec<_> = choices.values().skip(1).map(|value| short_name(&value)).collect();
         format!("give one of {}", known.join(", "))
     })
 }
 
+/// An enum's value as people write it, such as `and`.
+pub fn short_name(value: &EnumValueDescriptor) -> String {
+    let unspecified = value.parent_enum().default_value();
+    let prefix = unspecified.name().trim_end_matches("UNSPECIFIED");
+    value.name().trim_start_matches(prefix).to_ascii_lowercase()
+}
+
 /// Reads the keys of one message.
 #[derive(Clone)]
-struct Fields<'a> {
+pub struct Fields<'a> {
     of: MessageDescriptor,
     /// What their paths start with. `None` inside a list, which is given as a whole.
     prefix: Option<String>,
     given: &'a RefCell<BTreeSet<String>>,
+    expand: Expand,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(
+        of: MessageDescriptor,
+        expand: Expand,
+        given: &'a RefCell<BTreeSet<String>>,
+    ) -> Self {
+        Self { of, prefix: None, given, expand }
+    }
+
+    /// Reads the value that follows the key of `field`; `None` for one that sets nothing.
+    pub fn value<'de, A: MapAccess<'de>>(
+        &self,
+        field: &FieldDescriptor,
+        map: &mut A,
+    ) -> Result<Option<Value>, A::Error> {
+        if OUTPUT_ONLY.contains(&field.name()) {
+            return map.next_value::<IgnoredAny>().map(|_| None);
+        }
+        let path = self.prefix.as_ref().map(|prefix| format!("{prefix}{}", field.name()));
+        let prefix = path.as_ref().filter(|_| !field.is_list()).map(|path| format!("{path}."));
+        let inner = section(field).map(|of| Fields { of, prefix, ..*self });
+        let given_before = self.given.borrow().len();
+        let value = map.next_value_seed(Field { field, inner, expand: self.expand })?;
+        if self.given.borrow().len() == given_before {
+            self.given.borrow_mut().extend(path);
+        }
+        Ok(value)
+    }
 }
 
 impl<'de> DeserializeSeed<'de> for Fields<'_> {
@@ -198,20 +255,8 @@ impl<'de> Visitor<'de> for Fields<'_> {
             let first = seen.insert(field.number());
             if first { Ok(field) } else { Err(format!("{} is given twice", field.name())) }
         }))? {
-            // What `get` prints includes it.
-            if field.name() == "status" {
-                map.next_value::<IgnoredAny>()?;
-                continue;
-            }
-            let path = self.prefix.as_ref().map(|prefix| format!("{prefix}{}", field.name()));
-            let prefix = path.as_ref().filter(|_| !field.is_list()).map(|path| format!("{path}."));
-            let inner = section(&field).map(|of| Fields { of, prefix, given: self.given });
-            let given_before = self.given.borrow().len();
-            if let Some(value) = map.next_value_seed(Field { field: &field, inner })? {
+            if let Some(value) = self.value(&field, &mut map)? {
                 message.set_field(&field, value);
-            }
-            if self.given.borrow().len() == given_before {
-                self.given.borrow_mut().extend(path);
             }
         }
         Ok(message)
@@ -222,6 +267,7 @@ impl<'de> Visitor<'de> for Fields<'_> {
 struct Field<'a> {
     field: &'a FieldDescriptor,
     inner: Option<Fields<'a>>,
+    expand: Expand,
 }
 
 impl<'de> DeserializeSeed<'de> for Field<'_> {
@@ -247,7 +293,9 @@ impl<'de> Visitor<'de> for Field<'_> {
         match self.inner {
             Some(_) if self.field.is_list() => deserializer.deserialize_any(self),
             Some(fields) => Ok(Some(Value::Message(fields.deserialize(deserializer)?))),
-            None => Text(|text: &str| scalar(self.field, text)).deserialize(deserializer).map(Some),
+            None => Text(|text: &str| scalar(self.field, &(self.expand)(text)?))
+                .deserialize(deserializer)
+                .map(Some),
         }
     }
 
@@ -263,7 +311,7 @@ impl<'de> Visitor<'de> for Field<'_> {
 }
 
 /// Reads a scalar as it was written, and converts it.
-struct Text<F>(F);
+pub struct Text<F>(pub F);
 
 impl<'de, T, F: FnOnce(&str) -> Result<T, String>> DeserializeSeed<'de> for Text<F> {
     type Value = T;
@@ -287,16 +335,11 @@ impl<T, F: FnOnce(&str) -> Result<T, String>> Visitor<'_> for Text<F> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
-    use crate::{
-        cli::document,
-        proto::{JoinType, Retry, RoutingRule, Trigger},
-    };
+    use crate::proto::{JoinType, Trigger};
 
     fn read(text: &str) -> Result<(Trigger, BTreeSet<String>)> {
-        Draft::read(text.as_bytes())?.finish()
+        Draft::read("Trigger", text.as_bytes())?.finish()
     }
 
     #[test]
@@ -335,30 +378,6 @@ mod tests {
         ] {
             let error = read(text).unwrap_err().to_string();
             assert!(error.contains(fault) && error.contains("line 3"), "{error}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
-
-        #[test]
-        fn what_is_printed_reads_back(
-            filter in "(.|\n|\t| |null|~|: |#|\x1b){0,60}",
-            (seconds, nanos) in (0..1_000_000i64, 0..1_000_000_000),
-            jitter in 0.0..1.0,
-        ) {
-            let delay = Some(prost_types::Duration { seconds, nanos });
-            let trigger = Trigger {
-                package: filter.clone(),
-                rules: vec![RoutingRule { service: "s".into(), filter, ..Default::default() }],
-                retry: Some(Retry { delay, jitter, ..Retry::default() }),
-                ..Trigger::default()
-            };
-            let yaml = document::yaml("Trigger", &trigger).unwrap();
-            prop_assert!(!yaml.contains('\x1b'));
-            for text in [yaml, document::json_line("Trigger", &trigger).unwrap()] {
-                prop_assert_eq!(&read(&text).unwrap().0, &trigger, "{}", text);
-            }
         }
     }
 }

@@ -1,0 +1,54 @@
+//! Finding what would stop a start, short of what is stored and what brokers say.
+
+use std::{fs, sync::Arc};
+
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Options, agents, config::Config, connections, data_dir::DataDir, declared::Declared, parts,
+    replicas::Joins, security::Security,
+};
+use crate::{
+    error::{Error, Reason, Result},
+    message::random_token,
+    state::Local,
+};
+
+/// Checks the configuration as a start does, but on scratch data, and listens nowhere.
+pub async fn check(options: Options) -> Result<()> {
+    let path = options.config.as_deref();
+    let read = |path| Config::parse(path, &Config::text(path)?);
+    let mut config = path.map(read).transpose()?.unwrap_or_default();
+    let allow_remote = options.allow_remote || config.allow_remote;
+    let door = Security::open(&config, allow_remote, CancellationToken::new()).await?.door;
+    let addresses = options.addresses(&mut config)?;
+    for address in addresses.grpc.iter().chain(&addresses.http) {
+        door.check(address).await?;
+    }
+    config.endpoints()?;
+    config.connections.values_mut().for_each(|connection| connection.page_in_data_dir());
+    let scratch = std::env::temp_dir().join(format!("triggerd-check-{}", random_token()));
+    let checked = check_parts(&config, &DataDir::lock(&scratch)?).await;
+    let _ = fs::remove_dir_all(scratch);
+    checked
+}
+
+async fn check_parts(config: &Config, dir: &DataDir) -> Result<()> {
+    let (budget, state) = (parts::budget(config), Arc::new(Local::open(&dir.state())?));
+    // Providers connect in tasks of their own, which never run on a runtime that nobody drives.
+    let idle = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let idle = idle.map_err(|cause| Error::io(Reason::Internal, "start a runtime", &cause))?;
+    let opened = {
+        let _entered = idle.enter();
+        connections::open(config, dir, Joins(state.clone(), None), &budget)
+    };
+    let checking = async {
+        let mut opened = opened?;
+        agents::open(config, dir, state.clone(), &budget, &mut opened).await?;
+        let context = parts::context(opened.connections, state, None, budget).await?;
+        Declared::of(config).check(&context, &parts::services(config))
+    };
+    let checked = checking.await;
+    idle.shutdown_background();
+    checked
+}
