@@ -136,6 +136,7 @@ impl ConsumerService for Api {
         let (call, DeleteConsumerRequest { name, discard_backlog }) = open(request)?;
         let unfit = self.consumers.unfit(&call.caller, Right::Admin, &name);
         if let Some(unfit) = unfit.filter(|_| !discard_backlog) {
+            check_undeclared(&unfit.declared_in).map_err(|error| error.at("name"))?;
             let deleting = async move |api: Self| {
                 api.consumers.delete_unfit(&unfit).await.map(|()| DeleteConsumerResponse {})
             };

@@ -69,6 +69,11 @@ impl Consumers {
         replace(&**store, &unfit.name, &unfit.etag, None).await
     }
 
+    /// Whether it exists, and replicas do not share it.
+    pub fn is_own(&self, name: &str) -> bool {
+        self.get(name).is_ok() && self.store_of(name).is_none()
+    }
+
     /// Where a running consumer is defined, if replicas share it.
     pub(super) fn store_of(&self, name: &str) -> Option<&Arc<dyn Shared>> {
         self.context.shared.as_ref().filter(|_| self.directory.read().shared.contains(name))

@@ -29,6 +29,12 @@ pub enum Action {
     Delete,
 }
 
+impl Action {
+    pub fn verb(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
 #[derive(Debug)]
 pub struct Step {
     pub action: Action,

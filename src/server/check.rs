@@ -26,6 +26,11 @@ pub async fn check(options: Options) -> Result<()> {
         door.check(address).await?;
     }
     config.endpoints()?;
+    if let Some(state) = &config.state {
+        state.check().map_err(|error| error.at("state"))?;
+        // The scratch state stands in for the shared one, which makes joins and history safe.
+        config.single_replica = true;
+    }
     config.connections.values_mut().for_each(|connection| connection.page_in_data_dir());
     let scratch = std::env::temp_dir().join(format!("triggerd-check-{}", random_token()));
     let checked = check_parts(&config, &DataDir::lock(&scratch)?).await;

@@ -19,6 +19,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::{
     connection_config::{ConnectionConfig, TlsConfig},
     declared::{self, Section},
+    fault,
     replicas::StateConfig,
     security_config::{ServerTlsConfig, SocketAccess, UserConfig},
 };
@@ -106,7 +107,7 @@ impl Config {
         // A snippet could show a secret on a neighbouring line.
         let options = serde_saphyr::options! { with_snippet: false, reject_unsupported_tags: true };
         let config: Option<Self> = serde_saphyr::from_reader_with_options(text, options)
-            .map_err(|cause| invalid(&cause))?;
+            .map_err(|cause| invalid(&fault::explain(&cause)))?;
         let mut config = config.unwrap_or_default();
         let declared = config.triggers.iter_mut().chain(&mut config.consumers).flatten();
         declared.for_each(|definition| definition.declare_in(&name));

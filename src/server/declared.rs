@@ -1,18 +1,27 @@
 //! The triggers and consumers of the configuration file, and making the server match them.
 
 use serde::Deserializer;
+use sha2::{Digest, Sha256};
 
-use super::config::{Config, expand};
+use super::{
+    accord::Accord,
+    config::{Config, expand},
+};
 use crate::{
     access::Caller,
     api::Api,
     consumer,
     context::Context,
-    declaration::{Action, Definition, Kind, Owner, Registry, check_together, plan, read_section},
+    declaration::{
+        Action, Definition, Kind, Listing, Owner, Step, check_together, plan, read_section,
+    },
     error::{Error, Reason, Result},
-    proto::Consumer,
-    trigger::{self, Manner, service::Services},
+    state::{Revision, Term},
+    trigger::{self, service::Services},
 };
+
+/// How often changes are planned in a row, when other replicas make them first.
+const ROUNDS: usize = 3;
 
 pub type Section = Option<Vec<Definition>>;
 
@@ -29,6 +38,9 @@ pub struct Declared {
     definitions: Vec<Definition>,
     /// The sections that the file has. Only one of those can remove anything.
     sections: Vec<Kind>,
+    accord: Accord,
+    /// Where the shared state stood when the definitions were last compared with it.
+    compared_at: Option<(Term, Revision)>,
 }
 
 impl Declared {
@@ -87,75 +99,139 @@ impl Declared {
         )))
     }
 
+    /// Whether other replicas may have changed something, or have forgotten this one's file.
+    pub fn is_outdated(&self, context: &Context) -> bool {
+        self.compared_at != position(context)
+    }
+
     /// Checks every change, then makes them. Returns those that wait for other replicas. Not
     /// cancel-safe.
-    pub async fn put_in_force(&self, api: &Api) -> Result<Vec<String>> {
-        let anybody = Caller::unlimited();
+    pub async fn put_in_force(&mut self, api: &Api) -> Result<Vec<String>> {
+        for _ in 1..ROUNDS {
+            match self.make_round(api).await {
+                Err(error) if is_race(&error) => {}
+                made => return made,
+            }
+        }
+        self.make_round(api).await
+    }
+
+    async fn make_round(&mut self, api: &Api) -> Result<Vec<String>> {
+        let (live, sharing) = self.look(api).await;
+        let (mut steps, mut awaiting) = (Vec::new(), Vec::new());
+        for step in plan(&self.definitions, &live, Owner::File, |_| true)? {
+            let (action, subject) = (step.action, &step.subject);
+            let is_own = is_own(&step, api);
+            if action == Action::Keep || !is_own && sharing.is_err() {
+                continue;
+            }
+            match self.accord.hold(action, subject).filter(|_| !is_own) {
+                None => steps.push(step),
+                Some(hold) if self.sections.contains(&subject.kind()) => {
+                    awaiting.push(hold.describe(action, subject));
+                }
+                Some(_) => {}
+            }
+        }
+        self.check_sections(steps.iter().map(|step| &step.subject))?;
+        let made = carry_out(&steps, api).await;
+        if sharing.is_ok() {
+            // A failure may have come between a consumer's deletion and its creation.
+            self.accord.has_created_all = made.is_ok();
+        }
+        made?;
+        match sharing {
+            Err(cause) if !self.sections.is_empty() => {
+                Err(cause.reason().because(format!("the shared definitions wait: {cause}")))
+            }
+            _ => Ok(awaiting),
+        }
+    }
+
+    /// The definitions that exist, and whether the shared ones are known and can be changed.
+    async fn look(&mut self, api: &Api) -> (Vec<Definition>, Result<()>) {
+        let (context, anybody) = (&api.context, Caller::unlimited());
+        context.catch_up().await;
+        let position = position(context);
+        let loaded = context.shared.as_ref().map_or(Ok(()), |store| store.check_loaded());
         let triggers = api.triggers.list(&anybody, "", "", usize::MAX);
         let live = Definition::of_listed(triggers, api.consumers.list(&anybody, "", usize::MAX));
-        self.check_sections(&live)?;
-        let mut steps = plan(&self.definitions, &live, Owner::File, |_| true)?;
-        steps.retain(|step| step.action != Action::Keep);
-        for step in &steps {
-            let checked = async {
-                step.check_nothing_is_lost()?;
-                step.carry_out(api, true).await
-            };
-            checked.await.map_err(|error| blame(&step.subject, &error))?;
-        }
-        for step in &steps {
-            step.carry_out(api, false).await.map_err(|error| blame(&step.subject, &error))?;
-            let (action, subject) = (format!("{:?}", step.action).to_lowercase(), &step.subject);
-            tracing::info!(%action, %subject, "declared change");
-        }
-        Ok(Vec::new())
+        let Some(store) = &context.shared else { return (live, Ok(())) };
+        // Each replica tells before it changes anything, and asks after it has listed. So it knows
+        // the file of every running replica whose work it has seen.
+        let asking = async {
+            loaded?;
+            let digest = self.digest(context)?;
+            let others = store.declare(&digest).await?;
+            self.accord.handle_look(&live, &digest, &others);
+            Ok(())
+        };
+        let sharing: Result<()> = asking.await;
+        self.compared_at = position.filter(|_| sharing.is_ok());
+        (live, sharing)
     }
+
+    /// Of the sections and the shared definitions. Empty for a file with neither section.
+    fn digest(&self, context: &Context) -> Result<String> {
+        if self.sections.is_empty() {
+            return Ok(String::new());
+        }
+        let shared = self.definitions.iter().filter(|new| is_shareable(new, context));
+        let text = Listing(&Vec::from_iter(shared.cloned())).yaml();
+        let text = text.map_err(|cause| Reason::Internal.because(cause))?;
+        let sections: String = self.sections.iter().map(|kind| kind.section()).collect();
+        Ok(Sha256::digest(sections + &text).iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+}
+
+fn position(context: &Context) -> Option<(Term, Revision)> {
+    let store = context.shared.as_ref()?;
+    let term = store.standing().borrow().term;
+    Some((term, store.followed()?))
+}
+
+fn is_shareable(definition: &Definition, context: &Context) -> bool {
+    let connection = context.connections.get(definition.connection());
+    connection.is_ok_and(|connection| context.shared_for(connection).is_some())
+}
+
+/// Whether the step concerns no other replica.
+fn is_own(step: &Step, api: &Api) -> bool {
+    match &step.old {
+        _ if api.context.shared.is_none() => true,
+        None => !is_shareable(&step.subject, &api.context),
+        Some(Definition::Trigger(old)) => api.triggers.is_own(&old.name),
+        Some(Definition::Consumer(old)) => api.consumers.is_own(&old.name),
+    }
+}
+
+/// Goes on after a step that another replica has made first, and then fails with its error.
+async fn carry_out(steps: &[Step], api: &Api) -> Result<()> {
+    let mut raced = Ok(());
+    for dry in [true, false] {
+        for step in steps {
+            let subject = &step.subject;
+            let made = async {
+                step.check_nothing_is_lost()?;
+                step.carry_out(api, dry).await
+            };
+            match made.await.map_err(|error| blame(subject, &error)) {
+                Ok(()) if dry => {}
+                Ok(()) => tracing::info!(action = %step.action.verb(), %subject, "declared change"),
+                Err(error) if is_race(&error) => raced = Err(error),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    raced
+}
+
+fn is_race(error: &Error) -> bool {
+    matches!(error.reason(), Reason::AlreadyExists | Reason::EtagMismatch | Reason::NotFound)
 }
 
 fn blame(definition: &Definition, error: &Error) -> Error {
     // A file cannot force anything.
     let cause = definition.blame(error).to_string().replace(", or set force", ", or purge them");
     error.reason().because(format!("{}: {cause}", definition.declared_in()))
-}
-
-impl Registry for Api {
-    type Error = Error;
-
-    async fn create(&self, new: Definition, dry: bool) -> Result<()> {
-        match new {
-            Definition::Trigger(new) => self.triggers.create(new, false, dry).await.map(drop),
-            Definition::Consumer(new) => self.consumers.create(new, dry).await.map(drop),
-        }
-    }
-
-    async fn update(&self, new: Definition, dry: bool) -> Result<()> {
-        match new {
-            Definition::Trigger(new) => {
-                let manner = Manner { validate_only: dry, force: false };
-                self.triggers
-                    .update(&new.name, &new.etag, |_| Ok(new.clone()), manner)
-                    .await
-                    .map(drop)
-            }
-            Definition::Consumer(new) => self
-                .consumers
-                .update(&new.name, &new.etag, |_| Ok(new.clone()), dry)
-                .await
-                .map(drop),
-        }
-    }
-
-    async fn delete(&self, old: Definition, _: bool, dry: bool) -> Result<()> {
-        match old {
-            _ if dry => Ok(()),
-            Definition::Trigger(old) => self.triggers.delete(&old.name, &old.etag, false).await,
-            Definition::Consumer(Consumer { name, .. }) => {
-                self.consumers.delete(&name, false).await
-            }
-        }
-    }
-
-    fn is_name_taken(error: &Error) -> bool {
-        error.reason() == Reason::AlreadyExists
-    }
 }

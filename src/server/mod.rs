@@ -1,5 +1,6 @@
 //! The server: read the configuration, wire the parts, start, reload and drain.
 
+mod accord;
 mod agents;
 mod check;
 mod config;
@@ -8,6 +9,7 @@ mod connection_store;
 mod connections;
 mod data_dir;
 mod declared;
+mod fault;
 mod file_config;
 mod forward_config;
 mod handshakes;
@@ -17,6 +19,8 @@ mod listener_config;
 mod outbox_config;
 mod outline;
 mod parts;
+mod reading;
+mod registry;
 mod reload;
 mod replicas;
 mod security;

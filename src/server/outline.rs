@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 use serde_saphyr::NonFiniteFloatPolicy;
 
+use super::fault;
 use crate::error::{Reason, Result};
 
 const RELOADED: [&str; 3] = ["triggers", "consumers", "users"];
@@ -22,7 +23,7 @@ impl Outline {
         };
         let all: Option<BTreeMap<String, Value>> =
             serde_saphyr::from_reader_with_options(text, options)
-                .map_err(|cause| Reason::InvalidArgument.because(cause.to_string()))?;
+                .map_err(|cause| Reason::InvalidArgument.because(fault::explain(&cause)))?;
         let Some(all) = all else { return Ok(None) };
         let mut outline = BTreeMap::new();
         for (key, value) in all.into_iter().filter(|(key, _)| !RELOADED.contains(&&**key)) {

@@ -17,19 +17,19 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{config::Config, declared::Declared, outline::Outline};
+use super::{
+    config::Config,
+    declared::Declared,
+    outline::Outline,
+    reading::{self, Reading},
+};
 use crate::{
     access::Users,
     api::{Api, Configuration},
     error::{Error, Reason, Result},
-    file_watch::FileWatch,
     proto::ConfigurationStatus,
 };
 
-/// A changed file is read once it has stayed the same for this long, and one that is only the
-/// start of what it was for longer, since it may be half written.
-const STILLNESS: Duration = Duration::from_secs(1);
-const STILLNESS_IF_CUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// How long the start waits for the definitions, in case a broker or store is away.
 const START_PATIENCE: Duration = Duration::from_secs(10);
@@ -37,7 +37,9 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Reloader {
     path: Option<PathBuf>,
     /// What was last read, whatever became of it.
-    text: Vec<u8>,
+    last: Reading,
+    /// The text of the last file that was accepted.
+    accepted: Vec<u8>,
     started_with: Outline,
     /// Those of the last file that was accepted.
     declared: Declared,
@@ -55,7 +57,8 @@ impl Reloader {
     pub fn open(path: Option<&Path>) -> Result<(Self, Config, Configuration)> {
         let hangups = signal(SignalKind::hangup())
             .map_err(|cause| Error::io(Reason::Internal, "catch SIGHUP", &cause))?;
-        let text = path.map(Config::text).transpose()?.unwrap_or_default();
+        let last = path.map(Reading::of).transpose()?.unwrap_or_default();
+        let text = last.text.clone();
         let config = path.map(|path| Config::parse(path, &text)).transpose()?.unwrap_or_default();
         let (status, shown) = watch::channel(ConfigurationStatus {
             file: path.map(|path| path.display().to_string()).unwrap_or_default(),
@@ -67,7 +70,8 @@ impl Reloader {
             // A pipe cannot be read twice.
             path: path.filter(|path| path.is_file()).map(Path::to_owned),
             started_with: Outline::of(&text)?.unwrap_or_default(),
-            text,
+            last,
+            accepted: text,
             declared: Declared::of(&config),
             refusal: None,
             obstacle: None,
@@ -80,9 +84,9 @@ impl Reloader {
 
     /// Puts the definitions in force, and then follows the file until the server drains.
     pub async fn start(self, api: &Api, users: Arc<Users>, draining: CancellationToken) {
-        let (changed, changes) = watch::channel(());
+        let (changed, changes) = watch::channel(Ok(self.last.clone()));
         if let Some(path) = self.path.clone() {
-            let watching = watch_file(path, self.text.clone(), changed);
+            let watching = reading::follow(path, self.last.text.clone(), changed);
             api.context.tasks.spawn(draining.clone().run_until_cancelled_owned(watching));
         }
         let mut status = self.status.subscribe();
@@ -94,7 +98,7 @@ impl Reloader {
         mut self,
         api: Api,
         users: Arc<Users>,
-        mut changes: watch::Receiver<()>,
+        mut changes: watch::Receiver<Result<Reading>>,
         draining: CancellationToken,
     ) {
         self.converge(&api).await;
@@ -103,29 +107,63 @@ impl Reloader {
                 biased;
                 () = draining.cancelled() => return,
                 Some(reply) = self.requests.recv() => {
-                    let _ = reply.send(self.reload(&api, &users).await);
+                    let _ = reply.send(self.read_now(&api, &users, &mut changes).await);
                 }
                 Some(()) = self.hangups.recv() => {
-                    if let Err(cause) = self.reload(&api, &users).await {
+                    if let Err(cause) = self.read_now(&api, &users, &mut changes).await {
                         tracing::warn!(%cause, "ignoring SIGHUP");
                     }
                 }
                 Ok(()) = changes.changed() => {
-                    let text = self.path.as_deref().map(Config::text).and_then(Result::ok);
-                    if self.refusal.is_some() || text.as_ref() != Some(&self.text) {
-                        let _ = self.reload(&api, &users).await;
+                    let rested = changes.borrow_and_update().clone();
+                    let is_known = rested.as_ref().is_ok_and(|new| new.text == self.last.text);
+                    if self.refusal.is_some() || !is_known {
+                        let whole = rested.and_then(|new| self.check_whole(new));
+                        self.reload(whole, &api, &users).await;
                     }
                 }
-                () = sleep(RETRY_PAUSE), if self.obstacle.is_some() => self.converge(&api).await,
+                () = sleep(RETRY_PAUSE) => {
+                    let awaits = !self.status.borrow().awaiting_replicas.is_empty();
+                    if awaits || self.obstacle.is_some() || self.declared.is_outdated(&api.context) {
+                        self.converge(&api).await;
+                    }
+                }
             }
         }
     }
 
-    async fn reload(&mut self, api: &Api, users: &Users) -> Result<ConfigurationStatus> {
+    /// Whoever asks for a reload vouches that the file is whole.
+    async fn read_now(
+        &mut self,
+        api: &Api,
+        users: &Users,
+        changes: &mut watch::Receiver<Result<Reading>>,
+    ) -> Result<ConfigurationStatus> {
         let absent = || Reason::WrongState.because("the server has no configuration file to read");
-        let path = self.path.clone().ok_or_else(absent)?;
+        changes.mark_unchanged();
+        let reading = Reading::of(self.path.as_deref().ok_or_else(absent)?);
+        Ok(self.reload(reading, api, users).await)
+    }
+
+    /// Refuses what a writer that has stalled or failed may have left.
+    fn check_whole(&self, new: Reading) -> Result<Reading> {
+        if new.inode != self.last.inode || !new.looks_cut(&self.accepted) {
+            return Ok(new);
+        }
+        Err(Reason::InvalidArgument.because(
+            "the file was written in place and looks cut short; finish it, or if it is whole, run \
+             `triggerd config reload`",
+        ))
+    }
+
+    async fn reload(
+        &mut self,
+        reading: Result<Reading>,
+        api: &Api,
+        users: &Users,
+    ) -> ConfigurationStatus {
         self.status.send_modify(|status| status.read_time = Some(SystemTime::now().into()));
-        self.refusal = self.accept(&path, api, users).err().map(|cause| cause.to_string());
+        self.refusal = self.accept(reading, api, users).err().map(|cause| cause.to_string());
         if let Some(cause) = self.refusal.clone() {
             tracing::error!(cause, "cannot reload the configuration; keeping the old");
             self.status.send_modify(|status| status.error = cause);
@@ -141,22 +179,22 @@ impl Reloader {
             let settings = status.needs_restart.join(", ");
             tracing::warn!(settings, "these changes to the configuration take a restart");
         }
-        Ok(status)
+        status
     }
 
     /// A failure changes nothing.
-    fn accept(&mut self, path: &Path, api: &Api, users: &Users) -> Result<()> {
-        self.text = Config::text(path)?;
-        let config = Config::parse(path, &self.text)?;
+    fn accept(&mut self, reading: Result<Reading>, api: &Api, users: &Users) -> Result<()> {
+        self.last = reading?;
+        let (path, text) = (self.path.clone().unwrap_or_default(), &self.last.text);
+        let config = Config::parse(&path, text)?;
         let empty = || Reason::InvalidArgument.because(format!("{} is empty", path.display()));
-        let needs_restart =
-            self.started_with.differences(&Outline::of(&self.text)?.ok_or_else(empty)?);
+        let needs_restart = self.started_with.differences(&Outline::of(text)?.ok_or_else(empty)?);
         self.status.send_modify(|status| status.needs_restart = needs_restart);
         let declared = Declared::of(&config);
         declared.check_follows(&self.declared)?;
         declared.check(&api.context, api.triggers.services())?;
         users.replace(config.users()?)?;
-        self.declared = declared;
+        (self.declared, self.accepted) = (declared, text.clone());
         Ok(())
     }
 
@@ -182,43 +220,5 @@ impl Reloader {
             }
             (status.error, status.awaiting_replicas) = (error.unwrap_or_default(), awaiting);
         });
-    }
-}
-
-/// Marks `changed` whenever the file has changed and come to rest.
-async fn watch_file(path: PathBuf, started_with: Vec<u8>, changed: watch::Sender<()>) {
-    let watched = path.clone();
-    let mut watch = FileWatch::new(move || vec![watched.clone()]).await;
-    let mut known = Some(started_with);
-    loop {
-        let mut found = tokio::fs::read(&path).await.ok();
-        while found != known {
-            sleep(stillness(known.as_deref(), found.as_deref())).await;
-            let again = tokio::fs::read(&path).await.ok();
-            if std::mem::replace(&mut found, again) == found {
-                known.clone_from(&found);
-                changed.send_replace(());
-            }
-        }
-        watch.changed().await;
-    }
-}
-
-fn stillness(known: Option<&[u8]>, found: Option<&[u8]>) -> Duration {
-    match known.zip(found) {
-        Some((known, found)) if known.starts_with(found) => STILLNESS_IF_CUT,
-        _ => STILLNESS,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_file_that_may_be_half_written_must_rest_longer() {
-        let known = Some(&b"triggers:\n  a: {}\n  b: {}\n"[..]);
-        assert_eq!(stillness(known, Some(b"triggers:\n  a: {}\n")), STILLNESS_IF_CUT);
-        assert_eq!(stillness(known, Some(b"triggers:\n  b: {}\n")), STILLNESS);
     }
 }

@@ -38,30 +38,61 @@ impl StateConfig {
 
     /// It waits only a little for a store that is away.
     pub async fn open(&self) -> Result<Arc<dyn Shared>> {
+        store::open(&self.settings()?, self.schema()).await
+    }
+
+    /// Connects nowhere.
+    pub fn check(&self) -> Result<()> {
+        store::check(&self.settings()?, self.schema())
+    }
+
+    fn schema(&self) -> &str {
+        self.schema.as_ref().map_or(DEFAULT_SCHEMA, |text| &text.0)
+    }
+
+    fn settings(&self) -> Result<Settings> {
         let lease = self.lease.as_ref().map_or(DEFAULT_LEASE, |lease| *lease.0);
         if !(LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
             return Err(Error::invalid("lease", "give a lease from 1s to 1h"));
         }
-        let settings = Settings {
+        Ok(Settings {
             username: self.username.clone().map(|text| text.0),
             password: self.password.clone().map(|text| text.0),
             tls: self.tls.as_ref().map(TlsConfig::files).transpose()?.unwrap_or_default(),
             lease,
             ..Settings::new(self.url.0.clone())
-        };
-        connect(&settings, self.schema.as_ref().map_or(DEFAULT_SCHEMA, |text| &text.0)).await
+        })
     }
 }
 
 #[cfg(feature = "postgres")]
-async fn connect(settings: &Settings, schema: &str) -> Result<Arc<dyn Shared>> {
-    Ok(Arc::new(crate::state::Postgres::open(settings, schema).await?))
+mod store {
+    use super::{Arc, Result, Settings, Shared};
+    use crate::state::Postgres;
+
+    pub fn check(settings: &Settings, schema: &str) -> Result<()> {
+        Postgres::check(settings, schema)
+    }
+
+    pub async fn open(settings: &Settings, schema: &str) -> Result<Arc<dyn Shared>> {
+        Ok(Arc::new(Postgres::open(settings, schema).await?))
+    }
 }
 
 #[cfg(not(feature = "postgres"))]
-async fn connect(_: &Settings, _: &str) -> Result<Arc<dyn Shared>> {
-    let message = "this build has no PostgreSQL; build it with the feature postgres";
-    Err(crate::error::Reason::Unsupported.because(message))
+mod store {
+    use super::{Arc, Result, Settings, Shared};
+    use crate::error::Reason;
+
+    const ABSENT: &str = "this build has no PostgreSQL; build it with the feature postgres";
+
+    pub fn check(_: &Settings, _: &str) -> Result<()> {
+        Err(Reason::Unsupported.because(ABSENT))
+    }
+
+    pub async fn open(_: &Settings, _: &str) -> Result<Arc<dyn Shared>> {
+        Err(Reason::Unsupported.because(ABSENT))
+    }
 }
 
 /// Starts the shared consumers and triggers, at once or when the store is back.

@@ -30,6 +30,10 @@ pub trait Shared: State {
     /// Tells the other replicas what this one can do.
     fn offer(&self, offer: Offer);
 
+    /// Tells the others what this replica's configuration declares, and then reads what each of
+    /// them has told in its present term, if anything.
+    async fn declare(&self, digest: &str) -> Result<Vec<Option<String>>>;
+
     /// Claims each set of a trigger's keys, whole or not at all. A read that follows sees all that
     /// earlier holders committed.
     async fn claim(&self, trigger: &str, sets: Vec<Vec<Key>>) -> Vec<Option<Claim>>;
@@ -51,6 +55,9 @@ pub trait Shared: State {
     /// For the one task that follows definitions: says that it has applied all up to `followed`,
     /// and waits for some later ones.
     async fn revisions(&self, followed: Revision) -> Vec<Revised>;
+
+    /// The newest revision that this replica has applied.
+    fn followed(&self) -> Option<Revision>;
 
     /// Fails until this replica has followed the definitions once.
     fn check_loaded(&self) -> Result<()>;

@@ -107,6 +107,7 @@ async fn prune_keeps_to_its_package_and_refuses_to_empty_it_by_mistake() {
     shell.write("dir/.git/hidden.yaml", "not: ours");
     shell.write("empty.yaml", "# nothing\n");
     shell.write("none.yaml", "triggers: {}");
+    shell.write("cut.yaml", &SHOP[..SHOP.find("---").unwrap()]);
     shell.write("wrong.yaml", "{name: x, destination: q}");
     shell.run("apply -f shop.yaml --prune").await.fails(2, "--package");
     for (files, code, saying) in [
@@ -116,6 +117,7 @@ async fn prune_keeps_to_its_package_and_refuses_to_empty_it_by_mistake() {
         ("empty.yaml --prune-all", 5, "defines nothing"),
         ("shop.yaml empty.yaml", 5, "empty.yaml defines nothing"),
         ("none.yaml", 5, "--prune-all"),
+        ("cut.yaml", 5, "no consumers"),
         ("wrong.yaml", 5, "--prune-all"),
     ] {
         shell.run(&format!("apply --package shop --prune -f {files}")).await.fails(code, saying);
@@ -124,7 +126,7 @@ async fn prune_keeps_to_its_package_and_refuses_to_empty_it_by_mistake() {
 
     shell.write("dir/bill.YML", shell.text("trigger get bill").await);
     shell.write("dir/README.md", "Not a definition.");
-    shell.text("apply -f dir --package shop --prune").await;
+    shell.text("apply -f dir --package shop --prune --prune-all").await;
     assert_eq!(names(&shell).await, ["bill", "other"]);
     assert_eq!(server.depth("topic://events").await, 2);
 

@@ -101,6 +101,45 @@ async fn a_bad_reload_keeps_all_as_it_was_and_says_why() {
 }
 
 #[tokio::test]
+async fn a_file_that_its_writer_left_half_done_is_taken_only_on_request() {
+    let (bill, ship) = (format!("triggers:\n  {BILL}\n"), format!("  {SHIP}\n"));
+    let site = Site::new(&format!("{bill}{ship}")).await;
+    let path = site.server.dir.path().join("config.yaml");
+    fs::write(&path, format!("# changed\n{}", bill.trim_end())).unwrap();
+    until(async || site.shell.run("config status").await.stderr.contains("cut short")).await;
+    assert_eq!(site.names().await, ["bill", "ship"]);
+    fs::write(&path, format!("# changed\n{bill}{ship}")).unwrap();
+    until(async || site.shell.run("config status").await.code == Some(0)).await;
+    fs::write(&path, format!("# changed\n{bill}")).unwrap();
+    until(async || site.shell.run("config status").await.stderr.contains("cut short")).await;
+    assert_eq!(site.names().await, ["bill", "ship"]);
+    site.shell.text("config reload").await;
+    assert_eq!(site.names().await, ["bill"]);
+}
+
+#[tokio::test]
+async fn a_slip_beside_a_secret_shows_its_line_and_not_the_secret() {
+    let site = Site::new("metrics: true").await;
+    for slip in [
+        "state: {url: 'postgres://u@127.0.0.1/d', password:hunter2}",
+        "state: {url: 'postgres://u@127.0.0.1/d', password: a,hunter}",
+        "state: {password: !hunter2 }",
+        "state: {password: *hunter2 }",
+        "state: {password: \"hunter2\\q\"}",
+        "state: postgres://u:hunter2@127.0.0.1/d",
+        "users: {ops: hunter2}",
+        "users: {ops: {token: hunter2}}",
+        "allow_remote: hunter2",
+    ] {
+        let ended = site.reload(&format!("\n{slip}")).await;
+        ended.fails(5, "line 2");
+        let all = [ended.stdout, site.shell.run("status").await.stdout].concat();
+        let all = String::from_utf8(all).unwrap() + &ended.stderr + &site.server.log();
+        assert!(!all.contains("hunter"), "{all}");
+    }
+}
+
+#[tokio::test]
 async fn a_swapped_symbolic_link_and_sighup_both_reload() {
     let mut site = Site { server: Server::unstarted(""), shell: Shell::at("") };
     let dir = site.server.dir.path().to_owned();
@@ -222,4 +261,49 @@ async fn a_check_finds_faults_beside_a_running_server_and_calls_no_broker() {
     }
     assert!(broker.accept().is_err());
     assert_eq!(site.names().await, ["bill"]);
+}
+
+#[cfg(feature = "postgres")]
+#[tokio::test]
+async fn a_check_covers_the_state_and_the_sources_and_opens_none() {
+    let shell = Shell::at("");
+    let taken = std::net::TcpListener::bind(free_address()).unwrap();
+    taken.set_nonblocking(true).unwrap();
+    let (at, inbox) = (taken.local_addr().unwrap(), shell.path("inbox"));
+    fs::create_dir(&inbox).unwrap();
+    shell.write("inbox/a.csv", "a");
+    let (dir, database) = (inbox.display(), format!("postgres://u@{at}/d"));
+    let state = format!("state: {{url: '{database}', schema: shop}}\n");
+    let sources = format!(
+        "connections:
+  inbox: {{url: 'file://{dir}', directory: {{quiet_time: 0s}}}}
+  log: {{url: 'log://{dir}/a.csv'}}
+  port: {{url: 'tcp://{at}'}}
+  rows: {{url: '{database}', outbox: {{tables: [outbox]}}}}
+triggers:
+  files: {{connection: inbox, sources: [{{destination: '*.csv'}}], rules: [{{service: s}}]}}
+  rows:
+    connection: rows
+    sources: [{{destination: outbox}}]
+    rules: [{{service: s}}]
+    duplicate_detection: {{history_ttl: 1h}}
+"
+    );
+    let whole = format!("{state}{sources}");
+    for (yaml, code, saying) in [
+        (whole.clone(), 0, ""),
+        (sources, 5, "single_replica"),
+        (whole.replace("shop", "Shop"), 5, "state.schema"),
+        (whole.replacen("postgres:", "mysql:", 1), 5, "state.url"),
+        (whole.replace("quiet_time", "poll_interval"), 5, "inbox.directory.poll_interval"),
+        (whole.replace("[outbox]", "[]"), 5, "rows.outbox.tables"),
+    ] {
+        shell.write("c.yaml", yaml);
+        shell.run("serve --check --config c.yaml").await.fails(code, saying);
+    }
+    assert!(taken.accept().is_err());
+    assert_eq!(
+        (fs::read_dir(&inbox).unwrap().count(), shell.read("inbox/a.csv")),
+        (1, b"a".into())
+    );
 }

@@ -35,7 +35,7 @@ pub struct Wanted {
     /// Delete the package's triggers and consumers that the files do not have
     #[arg(long, requires = "package")]
     prune: bool,
-    /// Let --prune delete all that the package has now
+    /// Let --prune delete all of the package's triggers, or all of its consumers
     #[arg(long, requires = "prune")]
     prune_all: bool,
     #[command(flatten)]
@@ -161,6 +161,14 @@ impl Wanted {
                 "the files have none of the package's {} definitions; check --file and --package, \
                  or add --prune-all to delete them all",
                 deleted.len()
+            )));
+        }
+        // A file that was cut short, or one that was forgotten, may have been all of a kind.
+        let is_absent = |step: &&&Step| wanted.iter().all(|new| new.kind() != step.subject.kind());
+        if let Some(step) = deleted.iter().find(is_absent).filter(|_| !self.prune_all) {
+            return Err(Failure::Invalid(format!(
+                "the files have no {}; check them, or add --prune-all to delete the package's",
+                step.subject.kind().section()
             )));
         }
         Ok((client, steps))

@@ -22,6 +22,13 @@ pub struct Remote<'a> {
 
 /// The server's triggers and named consumers.
 pub async fn list(client: &Client) -> Result<Vec<Definition>> {
+    // A replica that has not read the shared ones lists only its own, but says so of any name.
+    let probed = client.triggers().get_trigger(GetTriggerRequest::default()).await;
+    if let Err(failure) = probed.map_err(Failure::from)
+        && failure.is(Reason::StoreUnavailable)
+    {
+        return Err(failure);
+    }
     Ok(Definition::of_listed(trigger::list(client, None).await?, consumer::list(client).await?))
 }
 

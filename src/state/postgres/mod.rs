@@ -91,8 +91,12 @@ struct Query {
 }
 
 impl Postgres {
-    /// Succeeds while PostgreSQL is away, and keeps trying. The lease is that of `settings`.
-    pub async fn open(settings: &Settings, schema: &str) -> Result<Self> {
+    /// Checks what [`Self::open`] is given, and connects nowhere.
+    pub fn check(settings: &Settings, schema: &str) -> Result<()> {
+        Self::pool(settings, schema, 1).map(drop)
+    }
+
+    fn pool(settings: &Settings, schema: &str, size: usize) -> Result<Database> {
         if !SCHEMES.contains(&settings.url.scheme()) {
             return Err(Error::invalid("url", "give a URL that begins with postgres://"));
         }
@@ -103,9 +107,12 @@ impl Postgres {
         }
         let Query { sslmode } = settings.options()?;
         let options = format!("{OPTIONS} -c search_path=\"{schema}\"");
-        let pool = |size| {
-            Database::with_options(settings, sslmode, size, Reason::StoreUnavailable, &options)
-        };
+        Database::with_options(settings, sslmode, size, Reason::StoreUnavailable, &options)
+    }
+
+    /// Succeeds while PostgreSQL is away, and keeps trying. The lease is that of `settings`.
+    pub async fn open(settings: &Settings, schema: &str) -> Result<Self> {
+        let pool = |size| Self::pool(settings, schema, size);
         let (writer, requests) = mpsc::unbounded_channel();
         let inner = Arc::new(Inner {
             database: pool(CONNECTIONS)?,

@@ -33,6 +33,8 @@ const REVISIONS: &str = "
     SELECT kind, name, value, revision FROM definitions
     WHERE revision > $1 ORDER BY revision LIMIT 100";
 const LATEST: &str = "SELECT revision FROM definitions ORDER BY revision DESC LIMIT 1";
+const DECLARE: &str = "UPDATE replicas SET declared = $2 WHERE term = $1 RETURNING 1";
+const DECLARED: &str = "SELECT declared FROM replicas WHERE term <> $1";
 const LAGGARDS: &str = "SELECT 1 FROM replicas WHERE followed < $1 AND term <> $2 LIMIT 1";
 
 fn value(row: &Row, index: usize) -> Result<Option<Bytes>> {
@@ -73,6 +75,16 @@ impl Shared for Postgres {
             self.inner.beat_soon.notify_one();
             self.inner.standing.send_modify(|_| {});
         }
+    }
+
+    async fn declare(&self, digest: &str) -> Result<Vec<Option<String>>> {
+        let term = self.inner.standing.borrow().term;
+        if self.ask("tell the replicas", (DECLARE, vec![&term, &digest])).await?.is_empty() {
+            let message = "this replica is joining the others in PostgreSQL";
+            return Err(Reason::StoreUnavailable.because(message));
+        }
+        let others = self.ask("ask the replicas", (DECLARED, vec![&term])).await?;
+        others.iter().map(|row| column(row, 0)).collect()
     }
 
     async fn claim(&self, trigger: &str, sets: Vec<Vec<Key>>) -> Vec<Option<Claim>> {
@@ -129,6 +141,10 @@ impl Shared for Postgres {
                 _ => sleep(delays.next().unwrap_or_default()).await,
             }
         }
+    }
+
+    fn followed(&self) -> Option<Revision> {
+        *self.inner.followed.borrow()
     }
 
     fn check_loaded(&self) -> Result<()> {

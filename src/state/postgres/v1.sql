@@ -36,7 +36,9 @@ CREATE TABLE replicas (
     beat bigint NOT NULL DEFAULT 0,
     followed bigint NOT NULL DEFAULT 0,
     services text[] NOT NULL DEFAULT '{}',
-    unfit text[] NOT NULL DEFAULT '{}'
+    unfit text[] NOT NULL DEFAULT '{}',
+    -- A digest of what its configuration file declares; null until it has told.
+    declared text
 );
 
 -- The last group of writes that a replica committed. Apart, so that no write holds up a heartbeat.

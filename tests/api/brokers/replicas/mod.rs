@@ -1,5 +1,6 @@
 //! Replicas that share a broker and PostgreSQL. Where the broker does not matter, it is Redis.
 
+mod declared;
 mod definitions;
 mod failover;
 mod keys;
