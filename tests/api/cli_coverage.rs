@@ -46,7 +46,7 @@ const COMMANDS: &[(&str, &str)] = &[
     ("ExtendLease", "consumer extend ACK --lease 1h"),
     ("Reject", "consumer reject ACK --error no"),
     ("ListDeadLetters", "consumer dead-letters list c"),
-    ("ReadDeadLetter", "consumer dead-letters read c m"),
+    ("ReadDeadLetter", "consumer dead-letters read c m --headers"),
     ("ReplayDeadLetters", "consumer dead-letters replay c --all"),
     ("PurgeDeadLetters", "consumer dead-letters purge c --all"),
     ("Listen", "consumer listen c &"),

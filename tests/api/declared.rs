@@ -182,7 +182,7 @@ async fn the_file_takes_over_a_clients_trigger_only_if_it_is_the_same() {
     site.shell.text("trigger create ship --source q --service other").await;
     site.reload(&declaring(&[BILL, SHIP])).await.fails(5, "made through the API");
     assert_eq!(site.names().await, ["ship"]);
-    site.reload(&site.shell.text("export").await).await.ok();
+    site.reload(&(site.shell.text("export").await + "consumers: {}")).await.ok();
     site.shell.run("trigger delete ship").await.fails(5, "DECLARED");
 }
 
@@ -266,7 +266,7 @@ async fn a_check_finds_faults_beside_a_running_server_and_calls_no_broker() {
 #[cfg(feature = "postgres")]
 #[tokio::test]
 async fn a_check_covers_the_state_and_the_sources_and_opens_none() {
-    let shell = Shell::at("");
+    let shell = Shell::at("unix:nowhere");
     let taken = std::net::TcpListener::bind(free_address()).unwrap();
     taken.set_nonblocking(true).unwrap();
     let (at, inbox) = (taken.local_addr().unwrap(), shell.path("inbox"));
