@@ -90,7 +90,7 @@ public class Download {
     }
   }
 
-  public static void main(String[] args) throws InterruptedException, IOException, StatusException {
+  static void main(String[] args) throws InterruptedException, IOException, StatusException {
     if (args.length != 2) {
       System.err.println("usage: download QUEUE FILE");
       System.exit(1);
@@ -109,7 +109,7 @@ public class Download {
     }
     try (var file = FileChannel.open(Path.of(args[1]), CREATE_NEW, WRITE)) {
       new Download(consumers, consumer.getName(), file).run();
-      System.out.println("saved " + file.size() + " bytes");
+      IO.println("saved " + file.size() + " bytes");
     } finally {
       channel.shutdownNow();
     }

@@ -9,7 +9,7 @@
   <properties>
     <grpc.version>1.85.1</grpc.version>
     <protobuf.version>4.36.2</protobuf.version>
-    <maven.compiler.release>17</maven.compiler.release>
+    <maven.compiler.release>25</maven.compiler.release>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
   </properties>
 
@@ -41,19 +41,19 @@
       <plugin>
         <groupId>io.github.ascopes</groupId>
         <artifactId>protobuf-maven-plugin</artifactId>
-        <version>3.10.3</version>
+        <version>5.1.12</version>
         <configuration>
-          <protocVersion>${protobuf.version}</protocVersion>
+          <protoc>${protobuf.version}</protoc>
           <sourceDirectories>
             <sourceDirectory>${project.basedir}/../../proto</sourceDirectory>
           </sourceDirectories>
-          <binaryMavenPlugins>
-            <binaryMavenPlugin>
+          <plugins>
+            <plugin kind="binary-maven">
               <groupId>io.grpc</groupId>
               <artifactId>protoc-gen-grpc-java</artifactId>
               <version>${grpc.version}</version>
-            </binaryMavenPlugin>
-          </binaryMavenPlugins>
+            </plugin>
+          </plugins>
         </configuration>
         <executions>
           <execution>

@@ -86,7 +86,7 @@ class Proxy:
 
         def handler(
             call: Callable[[bytes], Iterator[bytes]],
-        ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        ) -> grpc.RpcMethodHandler[bytes, bytes]:
             def handle(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
                 try:
                     yield from call(request)

@@ -7,7 +7,6 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import grpc
 
@@ -23,10 +22,8 @@ EXAMPLES = Path(__file__).parent.parent
 MIB = 1 << 20
 PATIENCE = 120
 
-T = TypeVar("T")
 
-
-def until(probe: Callable[[], T | None]) -> T:
+def until[T](probe: Callable[[], T | None]) -> T:
     deadline = time.monotonic() + PATIENCE
     while not (found := probe()):
         assert time.monotonic() < deadline, "it never happened"
@@ -42,7 +39,7 @@ class Process:
         with self.out.open("wb") as out, self.err.open("wb") as err:
             self.child = subprocess.Popen(command, stdout=out, stderr=err, cwd=logs.parent, env=env)
 
-    def until(self, probe: Callable[[], T | None]) -> T:
+    def until[T](self, probe: Callable[[], T | None]) -> T:
         """Fails early if the process ends."""
 
         def while_running() -> T | None:
