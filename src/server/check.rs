@@ -1,12 +1,12 @@
 //! Finding what would stop a start, short of what is stored and what brokers say.
 
-use std::{fs, sync::Arc};
+use std::{fs, path::Path, sync::Arc};
 
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Options, agents, config::Config, connections, data_dir::DataDir, declared::Declared, parts,
-    replicas::Joins, security::Security,
+    Options, agents, config::Config, connections, data_dir::DataDir, declared::Declared,
+    outline::Outline, parts, replicas::Joins, security::Security,
 };
 use crate::{
     error::{Error, Reason, Result},
@@ -17,7 +17,6 @@ use crate::{
 /// Checks the configuration as a start does, but on scratch data, and listens nowhere.
 pub async fn check(options: Options) -> Result<()> {
     let path = options.config.as_deref();
-    let read = |path| Config::parse(path, &Config::text(path)?);
     let mut config = path.map(read).transpose()?.unwrap_or_default();
     let allow_remote = options.allow_remote || config.allow_remote;
     let door = Security::open(&config, allow_remote, CancellationToken::new()).await?.door;
@@ -36,6 +35,12 @@ pub async fn check(options: Options) -> Result<()> {
     let checked = check_parts(&config, &DataDir::lock(&scratch)?).await;
     let _ = fs::remove_dir_all(scratch);
     checked
+}
+
+fn read(path: &Path) -> Result<Config> {
+    let text = Config::text(path)?;
+    let config = Config::parse(path, &text)?;
+    Outline::of_filled(path, &text).map(|_| config)
 }
 
 async fn check_parts(config: &Config, dir: &DataDir) -> Result<()> {

@@ -1,6 +1,9 @@
 //! Telling which of the settings that take a restart differ between two configuration files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use serde_json::Value;
 use serde_saphyr::NonFiniteFloatPolicy;
@@ -37,6 +40,12 @@ impl Outline {
             }
         }
         Ok(Some(Self(outline)))
+    }
+
+    /// Refuses a file with no settings, such as a failed generator leaves.
+    pub fn of_filled(path: &Path, text: &[u8]) -> Result<Self> {
+        let empty = || Reason::InvalidArgument.because(format!("{} is empty", path.display()));
+        Self::of(text)?.ok_or_else(empty)
     }
 
     pub fn differences(&self, other: &Self) -> Vec<String> {

@@ -187,8 +187,7 @@ impl Reloader {
         self.last = reading?;
         let (path, text) = (self.path.clone().unwrap_or_default(), &self.last.text);
         let config = Config::parse(&path, text)?;
-        let empty = || Reason::InvalidArgument.because(format!("{} is empty", path.display()));
-        let needs_restart = self.started_with.differences(&Outline::of(text)?.ok_or_else(empty)?);
+        let needs_restart = self.started_with.differences(&Outline::of_filled(&path, text)?);
         self.status.send_modify(|status| status.needs_restart = needs_restart);
         let declared = Declared::of(&config);
         declared.check_follows(&self.declared)?;

@@ -252,6 +252,7 @@ async fn a_check_finds_faults_beside_a_running_server_and_calls_no_broker() {
         (format!("{own}{far}{}", declaring(&[SHIP])), 0, ""),
         (declaring(&[&SHIP.replace("{sources", "{connection: x, sources")]), 5, "no connection"),
         (far.replace("{}", "{window_size: 0}"), 5, "window_size"),
+        ("# nothing\n".into(), 5, "is empty"),
         ("listen: 0.0.0.0:1".into(), 5, "other machines"),
         ("users: {a: {token_file: absent}}".into(), 5, "absent"),
         ("consumers:\n  c: {destination: '${NOT_SET_ANYWHERE}'}".into(), 5, "line 2"),
