@@ -287,7 +287,7 @@ triggers:
     connection: rows
     sources: [{{destination: outbox}}]
     rules: [{{service: s}}]
-    duplicate_detection: {{history_ttl: 1h}}
+    duplicate_detection: {{enabled: true}}
 "
     );
     let whole = format!("{state}{sources}");
