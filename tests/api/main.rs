@@ -20,6 +20,8 @@ mod forward_rig;
 mod forward_settings;
 mod full_disk;
 mod harness;
+#[cfg(target_os = "linux")]
+mod history;
 mod pki;
 mod receivers;
 mod receiving;

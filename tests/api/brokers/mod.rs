@@ -7,7 +7,7 @@ mod bodies;
 mod bodies_shared;
 mod bodies_stores;
 mod bridging;
-mod broker;
+pub mod broker;
 mod every;
 mod forwarding;
 #[cfg(feature = "kafka")]

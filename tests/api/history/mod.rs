@@ -1,0 +1,104 @@
+//! A history checker: clients record what they see while the real binary, its broker and they
+//! themselves are killed, paused and cut off, and the record is judged afterwards.
+//!
+//! The seed fixes the faults and the clients' choices, but not the timing.
+
+mod churn;
+mod cluster;
+mod flatness;
+mod flow;
+mod judge;
+mod judge_tests;
+mod power;
+mod producers;
+mod promises;
+mod record;
+mod run;
+mod soak;
+mod takers;
+mod transfers;
+mod workload;
+
+use triggerd::proto::AckMode;
+
+use self::{
+    cluster::EMBEDDED,
+    judge::Violation,
+    record::Fault,
+    run::{Plan, table},
+};
+
+/// Whether each is built, and its thousandths of a full run's faults and messages.
+const REAL_BROKERS: [(&str, bool, u64, u64); 5] = [
+    ("redis", cfg!(feature = "redis"), 48, 30),
+    ("nats", cfg!(feature = "nats"), 36, 15),
+    ("rabbitmq", cfg!(feature = "rabbitmq"), 24, 3),
+    ("artemis", cfg!(feature = "amqp"), 24, 3),
+    ("kafka", cfg!(feature = "kafka"), 12, 3),
+];
+
+fn setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |value| value.parse().expect(variable))
+}
+
+async fn check_one_round(broker: &'static str) {
+    println!("{}", table(&[Plan::short(broker).check().await]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_promise_holds_through_faults_on_the_embedded_broker() {
+    check_one_round(EMBEDDED).await;
+}
+
+macro_rules! on_each_broker {
+    ($($feature:literal: $server:ident),*) => {$(
+        #[cfg(feature = $feature)]
+        mod $server {
+            #[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs scripts/broker"]
+            async fn every_promise_holds_through_faults() {
+                super::check_one_round(stringify!($server)).await;
+            }
+        }
+    )*};
+}
+
+on_each_broker!("amqp": artemis, "kafka": kafka, "nats": nats, "rabbitmq": rabbitmq, "redis": redis);
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_checker_finds_the_loss_when_the_log_is_not_synced() {
+    let round = vec![Fault::CutServerPower; 4];
+    let (_, report) = Plan { round, skips_log_syncs: true, ..Plan::short(EMBEDDED) }.run().await;
+    assert!(report.violations().contains(&Violation::Lost), "{:?}", report.verdicts);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_checker_finds_the_loss_when_a_trigger_acknowledges_before_its_outcome() {
+    let round = vec![Fault::KillClients, Fault::KillServer, Fault::KillClients];
+    let round = round.repeat(2);
+    let (_, report) = Plan { round, ack_mode: AckMode::Auto, ..Plan::short(EMBEDDED) }.run().await;
+    assert!(report.violations().contains(&Violation::Lost), "{:?}", report.verdicts);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs scripts/broker and a release build"]
+async fn full_size_history_on_every_broker() {
+    let faults = setting("TRIGGERD_HISTORY_FAULTS", 1000);
+    let messages = setting("TRIGGERD_HISTORY_MESSAGES", 10_000_000);
+    let mut shares = Vec::from_iter(REAL_BROKERS.into_iter().filter(|(_, built, ..)| *built));
+    let rest = shares.iter().fold((1000, 1000), |rest, share| (rest.0 - share.2, rest.1 - share.3));
+    shares.insert(0, (EMBEDDED, true, rest.0, rest.1));
+    let only = std::env::var("TRIGGERD_HISTORY_BROKER").ok();
+    let mut reports = Vec::new();
+    for (broker, _, of_faults, of_messages) in shares {
+        let (faults, messages) = match &only {
+            None => ((faults * of_faults).div_ceil(1000), (messages * of_messages).div_ceil(1000)),
+            Some(only) if only == broker => (faults, messages),
+            Some(_) => continue,
+        };
+        let batch = if broker == EMBEDDED { 1000 } else { 200 };
+        reports.push(Plan { faults, messages, batch, ..Plan::short(broker) }.check().await);
+    }
+    assert!(!reports.is_empty(), "no such broker is built: {only:?}");
+    println!("{}", table(&reports));
+}
