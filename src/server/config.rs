@@ -38,30 +38,49 @@ const LEAST_BUDGET: ByteSize = ByteSize::mib(8);
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Relative to the file.
+    /// Where messages and definitions are kept, relative to this file. Default: `triggerd-data` in
+    /// the working directory.
     pub data_dir: Option<Text<PathBuf>>,
+    /// Where to serve gRPC: `host:port` or `unix:PATH`, or several with commas between. Default:
+    /// `127.0.0.1:7420`.
     pub listen: Option<Text<Addresses>>,
+    /// Where to serve HTTP, with the TLS and users of gRPC. Default: `127.0.0.1:7421`; nowhere if
+    /// `listen` is set.
     pub http_listen: Option<Text<Address>>,
+    /// Where to serve only the probes and metrics, to anybody and without TLS. Default: nowhere.
     pub probes_listen: Option<Text<Address>>,
+    /// Serve beyond loopback even without TLS or authentication. Default: `false`.
     pub allow_remote: bool,
+    /// Who may connect to a Unix socket: `owner`, `group` or `all`. Default: `owner`.
     pub socket_access: Option<Text<SocketAccess>>,
+    /// TLS for gRPC and the HTTP port. Default: off.
     pub tls: Option<ServerTlsConfig>,
-    /// An empty section lets nobody in.
+    /// Who may call. An empty section lets nobody in. Default: anybody may do anything.
     #[serde(deserialize_with = "present")]
     pub users: Option<BTreeMap<Text<UserName>, UserConfig>>,
-    /// No other server runs this one's triggers, so its own joins and history are enough.
+    /// No other server runs this one's triggers, so its own joins and history are enough. On a
+    /// shared broker they need this or `state`. Default: `false`.
     pub single_replica: bool,
+    /// The PostgreSQL database that replicas share. Default: none.
     pub state: Option<StateConfig>,
+    /// For messages on their way in and out; at least `8MiB`. Default: `64MiB`.
     pub memory_budget: Option<Text<MemoryBudget>>,
+    /// How long running invocations get to finish at a stop. Default: `25s`.
     pub drain_timeout: Option<Text<humantime::Duration>>,
+    /// `text` or `json`. Default: `text`.
     pub log_format: LogFormat,
+    /// Whether to keep and serve metrics. Default: `true`.
     pub metrics: Option<bool>,
+    /// Brokers, sources and other servers. Default: `default` is the embedded broker.
     #[serde(deserialize_with = "or_empty")]
     pub connections: BTreeMap<Text<Name>, ConnectionConfig>,
+    /// Endpoints, and who may call a service. Default: workers serve every service.
     #[serde(deserialize_with = "or_empty")]
     pub services: BTreeMap<Text<Name>, ServiceConfig>,
+    /// The triggers that this file declares. Default: none.
     #[serde(deserialize_with = "declared::triggers")]
     pub triggers: Section,
+    /// The consumers that this file declares. Default: none.
     #[serde(deserialize_with = "declared::consumers")]
     pub consumers: Section,
 }
@@ -69,13 +88,16 @@ pub struct Config {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ServiceConfig {
-    /// Workers serve it if absent.
+    /// Its endpoint: `http://`, `https://`, `grpc://` or `grpcs://`. Default: workers serve it.
     pub url: Option<Text<EndpointUrl>>,
+    /// How many calls the endpoint gets at once. Default: `100`.
     pub max_in_flight: Option<NonZeroU32>,
+    /// Added to each call of the endpoint. Default: none.
     #[serde(default, deserialize_with = "or_empty")]
     pub headers: HashMap<Text<HeaderName>, Text<HeaderValue>>,
+    /// For an `https://` or `grpcs://` endpoint. Default: the system's authorities.
     tls: Option<TlsConfig>,
-    /// The execute users that may call it; anyone if absent.
+    /// The execute users that may call it. Default: anyone.
     #[serde(default, deserialize_with = "present")]
     pub allow: Option<Vec<String>>,
 }

@@ -42,37 +42,64 @@ const LEAST_MESSAGE_SIZE: ByteSize = ByteSize::kib(16);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ConnectionConfig {
+    /// Its scheme chooses the broker, source or other server, and whether TLS is used. All
+    /// connections with `embedded://` share the one embedded broker.
     pub url: Text<BrokerUrl>,
+    /// `none`, or `local` for transacted triggers. Default: `none`.
     pub transaction: Option<Text<Transaction>>,
-    /// An empty section turns it on too.
+    /// Stores sends and forwards them. An empty section turns it on too. Default: on only for
+    /// another triggerd.
     #[serde(default, deserialize_with = "present")]
     forward: Option<ForwardConfig>,
+    /// For a broker or an outbox. It needs no percent-encoding. Default: the URL's.
     username: Option<Text<String>>,
+    /// Likewise. Default: the URL's.
     password: Option<Text<String>>,
+    /// The bearer token for another triggerd. Default: none.
     token: Option<Text<Token>>,
+    /// A file with that token, relative to this one. Default: none.
     token_file: Option<Text<PathBuf>>,
+    /// Send the token over `triggerd://` beyond loopback, without TLS. Default: `false`.
     #[serde(default)]
     allow_clear_token: bool,
+    /// For a broker, an outbox or `triggerds://`. Default: the system's authorities.
     tls: Option<TlsConfig>,
+    /// With `false`, a destination that the broker lacks is NOT_FOUND; make the dead-letter queues
+    /// yourself too. Default: `true`.
     create: Option<bool>,
+    /// How soon NATS, Kafka, Redis and an outbox give others what a dead server held; `1s` to `1h`.
+    /// Default: `30s`.
     lease: Option<Text<humantime::Duration>>,
+    /// The broker's limit, if you have changed it; at least `16KiB`. Default: that broker's usual
+    /// one.
     max_message_size: Option<Text<ByteSize>>,
+    /// Where bodies go that do not fit the broker. Default: none; on NATS, its own server.
     pub body_store: Option<StoreConfig>,
+    /// How long the stored body of a message to a topic is kept. Default: a topic refuses such a
+    /// body.
     pub body_retention: Option<Text<humantime::Duration>>,
+    /// The settings of a `file://` source.
     pub directory: Option<DirectoryConfig>,
+    /// The settings of a `log://` source.
     pub log: Option<LogConfig>,
+    /// The settings of a `heartbeat://` source.
     pub heartbeat: Option<HeartbeatConfig>,
+    /// The settings of a `tcp://` or `udp://` source.
     pub listener: Option<super::listener_config::ListenerConfig>,
+    /// The settings of a `postgres://` source.
     #[cfg(feature = "postgres")]
     pub outbox: Option<super::outbox_config::OutboxConfig>,
 }
 
-/// The paths are relative to the file.
+/// The files are PEM, and their paths are relative to the configuration.
 #[derive(Clone, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct TlsConfig {
+    /// The authorities to trust. Default: the system's.
     ca_file: Option<Text<PathBuf>>,
+    /// The client certificate; give it together with `key_file`. Default: none.
     cert_file: Option<Text<PathBuf>>,
+    /// That certificate's key. Default: none.
     key_file: Option<Text<PathBuf>>,
 }
 

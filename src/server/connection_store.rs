@@ -22,18 +22,31 @@ const LEAST_GRACE: Duration = Duration::from_secs(1);
 #[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct StoreConfig {
-    /// The connection's own NATS server, if absent.
+    /// `s3://bucket/prefix`, `nats://host:port`, `tls://host:port` or `file:///path`. Default: the
+    /// connection's own server, if that is NATS.
     url: Option<Text<Url>>,
+    /// How long a body outlasts its last use; at least `1s`. Default: `15m`.
     grace: Option<Text<humantime::Duration>>,
+    /// S3: the service's URL. Default: as the `AWS_` variables say.
     endpoint: Option<Text<Url>>,
+    /// S3: the bucket's region. Default: as the `AWS_` variables say.
     region: Option<Text<String>>,
+    /// S3: give it together with `secret_access_key`. Default: the `AWS_` variables give a key, a
+    /// web identity or a container's credentials.
     access_key_id: Option<Text<String>>,
+    /// S3: that key's secret; write it as `${NAME}`. Default: none.
     secret_access_key: Option<Text<String>>,
+    /// S3: ask the machine's metadata service for credentials. Default: `false`.
     instance_role: bool,
+    /// JetStream, with a `url`: as on a connection. Default: the URL's.
     username: Option<Text<String>>,
+    /// Likewise. Default: the URL's.
     password: Option<Text<String>>,
+    /// JetStream, with a `tls://` URL. Default: the system's authorities.
     pub tls: Option<TlsConfig>,
+    /// JetStream: the stream's name. Default: `triggerd-bodies`.
     stream: Option<Text<String>>,
+    /// JetStream: 1 to 5, if the stream has to be created. Default: `1`.
     replicas: Option<usize>,
 }
 

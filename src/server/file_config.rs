@@ -28,22 +28,38 @@ type Length = Option<Text<humantime::Duration>>;
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DirectoryConfig {
+    /// Where acknowledged files go: on the same file system, and relative to the directory.
+    /// Default: `done`.
     move_to: Option<Text<PathBuf>>,
+    /// Delete them instead. Default: `false`.
     delete: bool,
+    /// How long a file must stay unchanged before it is taken. Default: `5s`.
     quiet_time: Length,
+    /// How often to look when nothing is waiting; at least `10ms`. Default: `1s`.
     poll_interval: Length,
+    /// Patterns of names that are never taken. Default:
+    /// `["*.{tmp,part,partial,filepart,crdownload}"]`.
     ignore: Option<Vec<Text<Glob>>>,
+    /// Stop the receiver when no file of its pattern is left. Default: `false`.
     once: bool,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogConfig {
+    /// A new destination passes over what the file already holds. Default: `false`.
     from_end: bool,
+    /// A pattern of the names that rotation gives the file, in the same directory. Default: its
+    /// name and `[._-][0-9]*`.
     rotated: Option<Text<Glob>>,
+    /// A regular expression, tried on a line's first 256 bytes. Other lines join the entry before.
+    /// Default: each line is an entry.
     entry_start: Option<Text<Regex>>,
+    /// A longer entry comes in pieces; `1KiB` to `3MiB`. Default: `1MiB`.
     max_entry_size: Option<Text<ByteSize>>,
+    /// How long an entry that may be incomplete waits for more. Default: `5s`.
     flush_after: Length,
+    /// How often to look at the end of the file; at least `10ms`. Default: `100ms`.
     poll_interval: Length,
 }
 

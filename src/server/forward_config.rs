@@ -13,25 +13,49 @@ type Time = Option<Text<Length>>;
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ForwardConfig {
+    /// Free text of up to 16 KiB. Default: none.
     notes: Option<String>,
+    /// The quota on waiting bytes; at least the high threshold. Default: no limit.
     bytes_maximum: Option<Text<OrUnset<ByteSize>>>,
+    /// Above it, the agent logs a warning and shows `over_threshold`. Default: none.
     bytes_threshold_high: Option<Text<OrUnset<ByteSize>>>,
+    /// At or below it, that ends; below the high one. Default: the high one.
     bytes_threshold_low: Option<Text<OrUnset<ByteSize>>>,
+    /// The quota on waiting messages; at least the high threshold. Default: no limit.
     messages_maximum: Option<Text<OrUnset<u64>>>,
+    /// As `bytes_threshold_high`, in messages. Default: none.
     messages_threshold_high: Option<Text<OrUnset<u64>>>,
+    /// As `bytes_threshold_low`, in messages. Default: the high one.
     messages_threshold_low: Option<Text<OrUnset<u64>>>,
+    /// Counts the body, properties, correlation id and type. Default: `2147483647`.
     maximum_message_size: Option<Text<ByteSize>>,
+    /// The wait before the first retry; at least `1ms`. Default: `20s`.
     retry_delay_base: Time,
+    /// Each wait is the last one times this, until something is forwarded; at least 1. Default:
+    /// `1`.
     retry_delay_multiplier: Option<Text<f64>>,
+    /// The longest wait; at least `1ms`, and at least the base unless the multiplier is 1. Default:
+    /// `180s`.
     retry_delay_maximum: Time,
+    /// How many messages to wait for; at least 1. A backlog goes in windows of up to 1 MiB.
+    /// Default: `10`.
     window_size: Option<Text<u32>>,
+    /// How long a message waits for its window to fill. Default: `0s`.
     window_interval: Time,
+    /// How long a message may wait. Default: `0s`, which is for ever.
     time_to_live: Time,
+    /// Bytes in memory on their way out; at most a quarter of `memory_budget`. Default: an eighth
+    /// of it.
     message_buffer_size: Option<Text<OrUnset<ByteSize>>>,
+    /// Log each message that is redirected, or refused on receiving. Default: `true`.
     logging_enabled: Option<bool>,
+    /// For a message past `time_to_live` or its own `expire_time`: `redirect`, `log`, `discard` or
+    /// `forward`. Default: `redirect`.
     expiry_policy: Option<Text<Policy>>,
+    /// For a message that the far side refuses for good: `redirect`, `log` or `discard`. Default:
+    /// `redirect`.
     refusal_policy: Option<Text<Policy>>,
-    /// Relative to the file.
+    /// Where the backlog is kept, relative to this file. Default: the data directory.
     pub paging_directory: Option<Text<PathBuf>>,
 }
 

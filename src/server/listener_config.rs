@@ -27,11 +27,20 @@ use crate::{
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ListenerConfig {
+    /// `line`; `length`, for 4 bytes, big-endian, before each frame; or, on UDP, `datagram`.
+    /// Default: `line` on TCP, `datagram` on UDP.
     framing: Option<Framing>,
+    /// Up to `3MiB`. Default: `64KiB`.
     max_frame_size: Option<Text<ByteSize>>,
+    /// TCP only; 1 to 100,000. Further connections wait to be accepted. Default: `256`.
     max_connections: Option<usize>,
+    /// What may wait to be fetched, counting about 650 bytes more for each message; `64KiB` to
+    /// `1GiB`. Default: `4MiB`.
     buffer_size: Option<Text<ByteSize>>,
+    /// TCP only; up to a day. How long a frame that has begun may take; then its connection is
+    /// closed. Default: `30s`.
     frame_timeout: Option<Text<humantime::Duration>>,
+    /// Allow an address beyond loopback. There is no TLS and no authentication. Default: `false`.
     allow_remote: Option<bool>,
 }
 

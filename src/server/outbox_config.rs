@@ -30,7 +30,10 @@ const OPTIONS: &str =
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct OutboxConfig {
+    /// The destinations: `table` or `schema.table`, in their exact case. No other can be read.
+    /// Default: `[outbox]`.
     tables: Option<Vec<Text<String>>>,
+    /// How soon an empty table is looked at again; `10ms` to `1h`. Default: `200ms`.
     poll_interval: Option<Text<humantime::Duration>>,
 }
 

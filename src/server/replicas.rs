@@ -23,11 +23,18 @@ const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StateConfig {
+    /// `postgres://user@host:port/database`.
     url: Text<Url>,
+    /// It needs no percent-encoding. Default: the URL's.
     username: Option<Text<String>>,
+    /// Likewise. Default: the URL's.
     password: Option<Text<String>>,
+    /// Any file here turns TLS on for loopback too. Default: the system's authorities.
     tls: Option<TlsConfig>,
+    /// Where the tables are. Deployments with different schemas share nothing. Default: `triggerd`.
     schema: Option<Text<String>>,
+    /// How long a replica may be silent before the others take over its work; `1s` to `1h`.
+    /// Default: `10s`.
     lease: Option<Text<humantime::Duration>>,
 }
 

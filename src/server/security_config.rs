@@ -11,13 +11,17 @@ use crate::{
     tls::ServerFiles,
 };
 
-/// The paths are relative to the file.
+/// The files are PEM, and their paths are relative to the configuration.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ServerTlsConfig {
+    /// The server's certificate chain.
     cert_file: Text<PathBuf>,
+    /// That certificate's key.
     key_file: Text<PathBuf>,
+    /// Clients must show a certificate of these authorities. Default: none is asked for.
     client_ca_file: Option<Text<PathBuf>>,
+    /// Let in clients that show none, too. Default: `false`.
     #[serde(default)]
     client_certificate_optional: bool,
 }
@@ -25,13 +29,19 @@ pub struct ServerTlsConfig {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UserConfig {
+    /// A bearer token of 16 characters or more. Default: none.
     token: Option<Text<Token>>,
-    /// Relative to the file.
+    /// Tokens, one a line, in a file relative to this one. It is read again when it changes.
+    /// Default: none.
     pub token_file: Option<Text<PathBuf>>,
+    /// Names in a client certificate: `cn:NAME`, `dns:NAME` or `uri:NAME`. One match is enough.
+    /// Default: none.
     #[serde(default, deserialize_with = "or_empty")]
     certificates: Vec<Text<CertificateName>>,
+    /// What the user may do. Default: nothing.
     #[serde(default, deserialize_with = "or_empty")]
     rights: Vec<GrantConfig>,
+    /// Patterns of the execute users that its triggers may have. Default: only its own name.
     #[serde(default, deserialize_with = "or_empty")]
     run_as: Vec<Text<Pattern>>,
 }
@@ -40,15 +50,22 @@ pub struct UserConfig {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct GrantConfig {
+    /// Any of `read`, `send`, `receive` and `admin`.
     allow: Vec<Text<Right>>,
+    /// Limits the entry to these patterns of connections.
     #[serde(default, deserialize_with = "present")]
     connections: Option<Vec<Text<Pattern>>>,
+    /// Limits it to these patterns of destinations, on `connections` or else on `default`.
     #[serde(default, deserialize_with = "present")]
     destinations: Option<Vec<Text<Pattern>>>,
+    /// Limits it to these patterns of triggers.
     #[serde(default, deserialize_with = "present")]
     triggers: Option<Vec<Text<Pattern>>>,
+    /// Limits it to these patterns of services.
     #[serde(default, deserialize_with = "present")]
     services: Option<Vec<Text<Pattern>>>,
+    /// Patterns of the names that `receive` lets the user give its consumers and durable
+    /// subscriptions. Default: only `USER` and `USER.*`.
     #[serde(default, deserialize_with = "or_empty")]
     names: Vec<Text<Pattern>>,
 }

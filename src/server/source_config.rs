@@ -49,9 +49,14 @@ pub const SOURCES: &[SourceKind] = &[
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HeartbeatConfig {
+    /// `10ms` to a year. Ticks fall on its multiples since 1970, so `1h` ticks on the hour in UTC.
+    /// Give this or `cron`.
     interval: Option<Text<humantime::Duration>>,
+    /// Minute, hour, day, month and weekday, with an optional second first.
     cron: Option<Text<String>>,
+    /// An IANA name, for `cron`. Default: `UTC`.
     time_zone: Option<Text<Tz>>,
+    /// Each tick's text, up to 64 KiB. Default: empty.
     body: Option<Text<String>>,
 }
 
