@@ -18,7 +18,7 @@ use crate::{
 const NATS_SCHEMES: [&str; 2] = ["nats", "tls"];
 const LEAST_GRACE: Duration = Duration::from_secs(1);
 
-/// Not `Debug`, since it holds secrets.
+// Not `Debug`, since it holds secrets.
 #[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct StoreConfig {

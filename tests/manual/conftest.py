@@ -1,0 +1,21 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from desk import Desk
+
+
+@pytest.fixture(scope="session")
+def network():
+    # The manual uses the default ports, and must not meet a real server there.
+    assert not subprocess.check_output(["ip", "link", "show", "up"]), "use scripts/check-manual"
+    subprocess.check_call(["ip", "link", "set", "lo", "up"])
+
+
+@pytest.fixture
+def desk(network, tmp_path):
+    desk = Desk(Path(os.environ["TRIGGERD"]), tmp_path)
+    yield desk
+    desk.kill_all()
