@@ -16,6 +16,7 @@ pub mod context;
 pub mod dead_letters;
 pub mod declaration;
 mod definition;
+mod disk;
 pub mod durables;
 pub mod error;
 pub mod file_watch;

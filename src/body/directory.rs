@@ -7,24 +7,29 @@
 //! | `bodies/KEY.sums` | a little-endian CRC32C for each whole block |
 //! | `bodies/KEY.record`, `uploads/KEY.record` | a record, replaced by renaming `KEY.new` |
 //!
-//! A body's files share a directory with its record, so syncing the record's name syncs theirs.
+//! A body's files are durable, with their names, before a record claims a byte of them.
 
 use std::{
     collections::BTreeSet,
-    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
-    io::{self, ErrorKind, Write},
+    fs::{self, TryLockError},
+    io::{self, ErrorKind},
     ops::Range,
-    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
-    path::{Path, PathBuf},
-    sync::Arc,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    },
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use rustix::buffer::spare_capacity;
+use parking_lot::Mutex;
 
 use super::{Appender, BLOCK_BYTES, BodyStore, Key, Shelf, Span, incomplete};
-use crate::error::{Error, Reason, Result};
+use crate::{
+    disk::{self, Disk, File},
+    error::{Error, Reason, Result},
+};
 
 const IDENTITY: &str = "identity";
 const FORMAT: &str = "triggerd-bodies 1 ";
@@ -38,16 +43,31 @@ const CHECKSUM_BYTES: u64 = 4;
 pub struct Directory(Arc<Root>);
 
 struct Root {
-    path: PathBuf,
+    disk: Arc<dyn Disk>,
+    bodies: Arc<dyn Disk>,
+    uploads: Arc<dyn Disk>,
     identity: String,
+    /// A record may be visible that is not durable.
+    in_doubt: Mutex<bool>,
     /// A second server would sweep away the bodies of the first.
-    _lock: File,
+    _lock: Option<fs::File>,
 }
 
 impl Directory {
     /// Opens and locks the store at `path`, creating it if need be. It blocks.
     pub fn open(path: &Path) -> Result<Self> {
-        let root = Root::open(path).map_err(|cause| {
+        let root = disk::Directory::create(path)
+            .and_then(|disk| Root::open(Arc::new(disk), Some(lock(path)?)));
+        Self::opened(root, path)
+    }
+
+    #[cfg(test)]
+    pub fn simulated(disk: &dyn Disk) -> Result<Self> {
+        Self::opened(disk.folder("store").and_then(|disk| Root::open(disk, None)), "store".as_ref())
+    }
+
+    fn opened(root: io::Result<Root>, path: &Path) -> Result<Self> {
+        let root = root.map_err(|cause| {
             let action = format!("open the body store {}", path.display());
             Error::io(Reason::StoreUnavailable, action, &cause)
         })?;
@@ -69,48 +89,58 @@ impl Directory {
     }
 }
 
-impl Root {
-    fn open(path: &Path) -> io::Result<Self> {
-        let create = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
-        create(path)?;
-        let path = path.canonicalize()?;
-        let lock = File::open(&path)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => {
-                io::Error::other("it is in use; give each server a directory of its own")
-            }
-            TryLockError::Error(cause) => cause,
-        })?;
-        let mut root = Self { path, identity: String::new(), _lock: lock };
-        root.identity = root.read_or_make_identity()?;
-        create(&root.shelf(Shelf::Bodies))?;
-        create(&root.shelf(Shelf::Uploads))?;
-        root.path.ancestors().take(2).try_for_each(sync_directory)?;
-        Ok(root)
-    }
-
-    fn read_or_make_identity(&self) -> io::Result<String> {
-        let file = self.path.join(IDENTITY);
-        if !file.try_exists()? {
-            if self.shelf(Shelf::Bodies).try_exists()? {
-                let fault = "it has bodies but no identity file; restore that file";
-                return Err(io::Error::other(fault));
-            }
-            replace(&file, format!("{FORMAT}{}\n", Key::random()).as_bytes())?;
+fn lock(path: &Path) -> io::Result<fs::File> {
+    let lock = fs::File::open(path)?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => {
+            Err(io::Error::other("it is in use; give each server a directory of its own"))
         }
-        let text = fs::read_to_string(file)?;
-        let identity = text.trim_end().strip_prefix(FORMAT).and_then(Key::parse);
-        identity.map(|key| key.to_string()).ok_or_else(|| {
-            io::Error::other("its format is unknown; use the version of triggerd that wrote it")
-        })
+        Err(TryLockError::Error(cause)) => Err(cause),
+    }
+}
+
+fn read_or_make_identity(disk: &dyn Disk) -> io::Result<String> {
+    let names = disk.list()?;
+    if !names.iter().any(|name| name == IDENTITY) {
+        if names.iter().any(|name| name == Shelf::Bodies.name()) {
+            return Err(io::Error::other("it has bodies but no identity file; restore that file"));
+        }
+        let content = format!("{FORMAT}{}\n", Key::random());
+        replace(disk, &format!("{IDENTITY}.{NEW}"), IDENTITY, content.as_bytes())?;
+    }
+    // Also one that a killed process made: the shelves must not outlast it.
+    disk.sync()?;
+    let bytes = disk.view(IDENTITY)?.read_all()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let identity = text.trim_end().strip_prefix(FORMAT).and_then(Key::parse);
+    identity.map(|key| key.to_string()).ok_or_else(|| {
+        io::Error::other("its format is unknown; use the version of triggerd that wrote it")
+    })
+}
+
+fn name(key: Key, extension: &str) -> String {
+    format!("{key}.{extension}")
+}
+
+impl Root {
+    fn open(disk: Arc<dyn Disk>, _lock: Option<fs::File>) -> io::Result<Self> {
+        let identity = read_or_make_identity(&*disk)?;
+        let bodies = disk.folder(Shelf::Bodies.name())?;
+        let uploads = disk.folder(Shelf::Uploads.name())?;
+        // A killed process may have renamed a record and not synced that.
+        Ok(Self { disk, bodies, uploads, identity, in_doubt: Mutex::new(true), _lock })
     }
 
-    fn shelf(&self, shelf: Shelf) -> PathBuf {
-        self.path.join(shelf.name())
+    fn shelf(&self, shelf: Shelf) -> &dyn Disk {
+        match shelf {
+            Shelf::Bodies => &*self.bodies,
+            Shelf::Uploads => &*self.uploads,
+        }
     }
 
-    fn file(&self, shelf: Shelf, key: Key, extension: &str) -> PathBuf {
-        self.shelf(shelf).join(format!("{key}.{extension}"))
+    fn sync(&self, shelf: Shelf) -> io::Result<()> {
+        self.shelf(shelf).sync().inspect_err(|_| *self.in_doubt.lock() = true)
     }
 
     /// `None` for a file that is missing or too short, unless the store itself has gone, as when
@@ -120,70 +150,76 @@ impl Root {
             Err(cause)
                 if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) =>
             {
-                fs::metadata(self.path.join(IDENTITY)).map(|_| None)
+                self.disk.view(IDENTITY).map(|_| None)
             }
             other => other.map(Some),
         }
     }
 
-    fn open_at(&self, body: Key, extension: &str, size: u64) -> io::Result<File> {
-        let path = self.file(Shelf::Bodies, body, extension);
-        let file = private().append(true).create(size == 0).open(path)?;
-        let length = file.metadata()?.len();
+    fn open_at(&self, body: Key, extension: &str, size: u64) -> io::Result<Growing> {
+        let name = name(body, extension);
+        let file = if size == 0 { self.bodies.create(&name) } else { self.bodies.open(&name) }?;
+        let length = file.size()?;
         if length < size {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         if length > size {
-            file.set_len(size)?;
+            file.truncate(size)?;
         }
-        Ok(file)
+        Ok(Growing { file, end: size.into() })
     }
 
-    fn append(&self, body: Key, size: u64) -> io::Result<Files> {
+    fn append(&self, body: Key, size: u64) -> io::Result<Arc<Files>> {
         let data = self.open_at(body, DATA, size)?;
         let sums = self.open_at(body, SUMS, size / BLOCK_BYTES * CHECKSUM_BYTES)?;
-        Ok(Files { data: Arc::new(data), sums: Arc::new(sums) })
+        let (shelf, is_new) = (self.bodies.clone(), AtomicBool::new(size == 0));
+        Ok(Arc::new(Files { data, sums, shelf, is_new }))
     }
 
     /// Opens the files each time, so that a stalled reader holds no descriptor.
     fn read(&self, body: Key, range: Range<u64>) -> io::Result<Span> {
-        let file = File::open(self.file(Shelf::Bodies, body, DATA))?;
-        let length = (range.end - range.start) as usize;
-        let mut data = Vec::with_capacity(length);
-        while data.len() < length {
-            let offset = range.start + data.len() as u64;
-            if rustix::io::pread(&file, spare_capacity(&mut data), offset)? == 0 {
-                return Err(ErrorKind::UnexpectedEof.into());
-            }
-        }
-        data.truncate(length);
+        let data = self.bodies.view(&name(body, DATA))?.read_range(range.clone())?;
         let mut checksum = None;
         if range.end > 0 && range.end.is_multiple_of(BLOCK_BYTES) {
             let mut bytes = [0; CHECKSUM_BYTES as usize];
             let offset = (range.end / BLOCK_BYTES - 1) * CHECKSUM_BYTES;
-            File::open(self.file(Shelf::Bodies, body, SUMS))?.read_exact_at(&mut bytes, offset)?;
+            self.bodies.view(&name(body, SUMS))?.read_exact(&mut bytes, offset)?;
             checksum = Some(u32::from_le_bytes(bytes));
         }
         Ok(Span { data: data.into(), checksum })
     }
 
+    fn put_record(&self, shelf: Shelf, key: Key, record: &[u8]) -> io::Result<()> {
+        replace(self.shelf(shelf), &name(key, NEW), &name(key, RECORD), record)?;
+        self.sync(shelf)
+    }
+
+    /// What it returns is durable, since a resumed upload sends its message on that word.
+    fn get_record(&self, shelf: Shelf, key: Key) -> io::Result<Option<Vec<u8>>> {
+        let mut in_doubt = self.in_doubt.lock();
+        if *in_doubt {
+            self.bodies.sync()?;
+            self.uploads.sync()?;
+            *in_doubt = false;
+        }
+        drop(in_doubt);
+        self.present(self.shelf(shelf).view(&name(key, RECORD)).and_then(|file| file.read_all()))
+    }
+
     fn remove(&self, shelf: Shelf, key: Key) -> io::Result<()> {
         for extension in [RECORD, NEW, DATA, SUMS] {
-            self.present(fs::remove_file(self.file(shelf, key, extension)))?;
+            self.present(self.shelf(shelf).remove(&name(key, extension)))?;
         }
         match shelf {
             Shelf::Bodies => Ok(()),
-            Shelf::Uploads => sync_directory(&self.shelf(shelf)),
+            Shelf::Uploads => self.sync(shelf),
         }
     }
 
     fn list(&self, shelf: Shelf) -> io::Result<Vec<Key>> {
-        let mut keys = BTreeSet::new();
-        for entry in fs::read_dir(self.shelf(shelf))? {
-            let path = entry?.path();
-            keys.extend(path.file_stem().and_then(|stem| Key::parse(stem.to_str()?)));
-        }
-        Ok(keys.into_iter().collect())
+        let names = self.shelf(shelf).list()?;
+        let keys = names.iter().filter_map(|name| Key::parse(name.split('.').next()?));
+        Ok(keys.collect::<BTreeSet<_>>().into_iter().collect())
     }
 }
 
@@ -208,12 +244,11 @@ impl BodyStore for Directory {
     }
 
     async fn put_record(&self, shelf: Shelf, key: Key, record: Bytes) -> Result<()> {
-        let work = move |root: &Root| replace(&root.file(shelf, key, RECORD), &record);
-        self.run("write a record", work).await
+        self.run("write a record", move |root| root.put_record(shelf, key, &record)).await
     }
 
     async fn get_record(&self, shelf: Shelf, key: Key) -> Result<Option<Bytes>> {
-        let work = move |root: &Root| root.present(fs::read(root.file(shelf, key, RECORD)));
+        let work = move |root: &Root| root.get_record(shelf, key);
         Ok(self.run("read a record", work).await?.map(Bytes::from))
     }
 
@@ -228,25 +263,45 @@ impl BodyStore for Directory {
 
 /// They stay open between writes, so that a sync learns of every failed write-back.
 struct Files {
-    data: Arc<File>,
-    sums: Arc<File>,
+    data: Growing,
+    sums: Growing,
+    shelf: Arc<dyn Disk>,
+    /// Their names have not been synced.
+    is_new: AtomicBool,
+}
+
+struct Growing {
+    file: Arc<dyn File>,
+    end: AtomicU64,
+}
+
+impl Growing {
+    fn append(&self, parts: &[&[u8]]) -> io::Result<()> {
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        self.file.write(parts, self.end.fetch_add(bytes as u64, SeqCst))
+    }
 }
 
 #[async_trait]
-impl Appender for Files {
+impl Appender for Arc<Files> {
     async fn write(&self, data: Vec<Bytes>, checksums: Vec<u32>) -> Result<()> {
-        let (mut file, mut sums) = (self.data.clone(), self.sums.clone());
+        let files = self.clone();
         let checksums: Vec<u8> = checksums.into_iter().flat_map(u32::to_le_bytes).collect();
         off_runtime("write a body", move || {
-            data.into_iter().try_for_each(|part| file.write_all(&part))?;
-            sums.write_all(&checksums)
+            files.data.append(&Vec::from_iter(data.iter().map(|part| &part[..])))?;
+            files.sums.append(&[&checksums])
         })
         .await
     }
 
     async fn sync(&self, _size: u64) -> Result<()> {
-        let files = [self.data.clone(), self.sums.clone()];
-        off_runtime("sync a body", move || files.iter().try_for_each(|file| file.sync_data())).await
+        let files = self.clone();
+        off_runtime("sync a body", move || {
+            files.data.file.sync()?;
+            files.sums.file.sync()?;
+            if files.is_new.swap(false, SeqCst) { files.shelf.sync() } else { Ok(()) }
+        })
+        .await
     }
 }
 
@@ -260,21 +315,10 @@ async fn off_runtime<T: Send + 'static>(
     })
 }
 
-fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.write(true).mode(0o600);
-    options
-}
-
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension(NEW);
-    let mut file = private().create(true).truncate(true).open(&draft)?;
-    file.write_all(content)?;
-    file.sync_data()?;
-    fs::rename(draft, path)?;
-    path.parent().map_or(Ok(()), sync_directory)
-}
-
-fn sync_directory(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+/// The caller syncs the directory.
+fn replace(disk: &dyn Disk, draft: &str, name: &str, content: &[u8]) -> io::Result<()> {
+    let file = disk.create(draft)?;
+    file.write(&[content], 0)?;
+    file.sync()?;
+    disk.rename(draft, name)
 }

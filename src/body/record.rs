@@ -124,7 +124,11 @@ impl dyn BodyStore {
     /// A damaged record counts as none.
     pub(super) async fn load_intact<R: Record>(&self, key: Key) -> Result<Option<R>> {
         match self.load(key).await {
-            Err(error) if error.reason() == Reason::BodyLost => Ok(None),
+            Err(error) if error.reason() == Reason::BodyLost => {
+                let shelf = R::SHELF.name();
+                tracing::error!(shelf, %key, "a damaged record in the body store counts as none");
+                Ok(None)
+            }
             other => other,
         }
     }

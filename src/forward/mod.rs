@@ -20,6 +20,8 @@ mod route;
 mod send_only;
 mod settings;
 mod spool;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -1,6 +1,7 @@
 mod collecting;
-mod disk;
+mod faults;
 mod reading;
+mod schedules;
 mod shared_collecting;
 mod shared_layout;
 mod uploading;
@@ -20,7 +21,6 @@ use parking_lot::Mutex;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
 
-use self::disk::Disk;
 use super::{objects::Memory, *};
 use crate::message::{Destination, Message, new_message_id};
 
@@ -64,7 +64,7 @@ impl BodyHolder for Queue {
 
 struct Rig {
     dir: TempDir,
-    disk: Arc<Disk>,
+    disk: Arc<Directory>,
     /// Takes the place of the disk on servers that share a store.
     objects: Arc<Memory>,
     queue: Arc<Queue>,
@@ -75,8 +75,8 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let dir = TempDir::new().unwrap();
-        let (disk, queue) = (Disk::open(dir.path()), Arc::<Queue>::default());
-        let budget = Budget::default();
+        let disk = Arc::new(Directory::open(dir.path()).unwrap());
+        let (queue, budget) = (Arc::<Queue>::default(), Budget::default());
         let bodies = Bodies::new(disk.clone(), vec![queue.clone()], budget.clone());
         Self { dir, disk, objects: Memory::new(), queue, budget, bodies }
     }
@@ -90,11 +90,10 @@ impl Rig {
         })
     }
 
-    /// Forgets all that is in memory, and garbles what was not synced.
+    /// Forgets all that is in memory.
     async fn restart(&mut self) {
         self.bodies.sessions.close();
         self.bodies.sessions.wait().await;
-        self.disk.lose_power();
         self.bodies = Bodies::new(self.disk.clone(), vec![self.queue.clone()], self.budget.clone());
     }
 

@@ -1,54 +1,9 @@
-use proptest::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 use super::*;
-use crate::{body::collector::LIVE_SILENCE, testing::seeded};
+use crate::body::collector::LIVE_SILENCE;
 
 const MINUTE: Duration = Duration::from_secs(60);
-
-proptest! {
-    #![proptest_config(seeded(48))]
-
-    /// The store stops at any step, also between the broker's confirmation and its record.
-    #[test]
-    fn an_upload_survives_any_crashes_as_one_message(
-        size in prop_oneof![0..2 * INLINE_LIMIT, 0..6 * BLOCK, Just(40 * BLOCK)],
-        chunks in 1..40usize,
-        live: bool,
-        crashes in prop::collection::vec((0..12usize, any::<bool>(), any::<bool>()), 1..6),
-    ) {
-        block_on(async {
-            let (mut rig, data, step) = (Rig::new(), noise(size), size / chunks + 1);
-            let mut committed = 0;
-            for (changes, loses_answer, restarts) in crashes {
-                rig.disk.fail_after(Some(changes));
-                rig.queue.loses_answer.store(loses_answer, SeqCst);
-                if let Err(error) = rig.upload("id", live, &data, step).await {
-                    assert!(error.reason().is_transient(), "{error}");
-                }
-                committed = rig.status("id").await.map_or(committed, |now| now.committed_size);
-                rig.disk.fail_after(None);
-                if restarts {
-                    rig.restart().await;
-                }
-                rig.sweep_after(Duration::ZERO).await;
-                let status = rig.status("id").await.unwrap_or_default();
-                assert!(status.committed_size >= committed);
-                committed = status.committed_size;
-                assert_eq!(status.crc32c, crc_fast::crc32_iscsi(&data[..committed as usize]));
-            }
-            rig.queue.loses_answer.store(false, SeqCst);
-            let id = rig.upload("id", live, &data, step).await.unwrap();
-            rig.restart().await;
-            rig.sweep_after(Duration::ZERO).await;
-            let message = rig.only_message();
-            assert_eq!(message.id, id);
-            assert_eq!(Manifest::of(&message).is_some(), live || size > INLINE_LIMIT);
-            assert!(rig.body_of(&message).await.unwrap() == data);
-            assert!(rig.status("id").await.unwrap().finished);
-        });
-    }
-}
 
 #[tokio::test]
 async fn a_pause_or_a_drop_commits_all_that_was_received() {

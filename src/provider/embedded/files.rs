@@ -5,14 +5,13 @@ use std::{fmt, io, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{
-    disk::{Disk, File, is_full},
-    record::{self, PREAMBLE, Stamper},
+    record::{self, HEADER, PREAMBLE, Stamper},
     scan::{Scan, scan},
     summary::Summary,
 };
+use crate::disk::{DAMAGED, Disk, File, TRIMMED, is_full, whereabouts};
 
 pub const RESERVE: &str = "reserve";
-pub const DAMAGED: &str = "damaged";
 pub const TEMPORARY: &str = ".tmp";
 pub const INDEX: &str = ".index";
 const LOG: &str = ".log";
@@ -74,15 +73,13 @@ pub struct Files {
 
 impl Files {
     pub fn open(disk: Arc<dyn Disk>, salt: u64, reserve_bytes: u64) -> io::Result<Self> {
-        let reserve = match disk.open(RESERVE) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(RESERVE)?,
-            opened => opened?,
-        };
+        let reserve = disk.open_or_create(RESERVE)?;
         // Its preamble is the spare copy of the salt, for when the only segment's is damaged.
         let mut start = [0; PREAMBLE];
         reserve.read(&mut start, 0)?;
+        let written = reserve.write(&[&record::preamble(salt)], 0);
         if start[..] != record::preamble(salt) {
-            reserve.write(&[&record::preamble(salt)], 0)?;
+            written?;
         }
         reserve.sync()?;
         disk.sync()?;
@@ -159,7 +156,7 @@ impl Files {
         Ok(summary)
     }
 
-    /// Reads a whole segment and sets its damage aside.
+    /// Reads a whole segment and sets its damage aside. The caller syncs one that is not sealed.
     pub fn scan(&self, segment: &SegmentFile, sealed: bool) -> io::Result<Scan> {
         let bytes = segment.file.read_all()?;
         let found = scan(&bytes, segment.stamper, sealed);
@@ -169,26 +166,28 @@ impl Files {
         }
         if found.doubtful_tail {
             self.set_aside(&name, found.end, &bytes[found.end..]);
+        } else if bytes.iter().skip(found.end + HEADER).any(|&byte| byte != 0) {
+            // More than a full stop follows the last record.
+            let (offset, kept) =
+                (found.end, self.keep(TRIMMED, &name, found.end, &bytes[found.end..]));
+            tracing::warn!(file = name, offset, "trimming an incomplete last write; {kept}");
+        }
+        if found.durable < found.end {
+            // If its sync failed, the page cache alone has it, and no later sync would write it.
+            let last_write = &bytes[found.durable..found.end];
+            self.with_reserve(|| segment.file.write(&[last_write], found.durable as u64))?;
         }
         Ok(found)
     }
 
     /// Reports damaged bytes and keeps a copy of them.
     pub fn set_aside(&self, file: &str, offset: usize, bytes: &[u8]) {
-        let copy = format!("{file}.{offset}");
-        let kept = self.with_reserve(|| {
-            let folder = self.disk.folder(DAMAGED)?;
-            let file = folder.create(&copy)?;
-            file.write(&[bytes], 0)?;
-            file.sync()?;
-            folder.sync()
-        });
-        let outcome = match kept {
-            Ok(()) => format!("a copy is in {DAMAGED}/{copy}"),
-            Err(error) => format!("no copy could be kept: {error}"),
-        };
-        let bytes = bytes.len();
-        tracing::error!(file, offset, bytes, "the message log is damaged here; {outcome}");
+        let (kept, bytes) = (self.keep(DAMAGED, file, offset, bytes), bytes.len());
+        tracing::error!(file, offset, bytes, "the message log is damaged here; {kept}");
+    }
+
+    fn keep(&self, folder: &str, file: &str, offset: usize, bytes: &[u8]) -> String {
+        whereabouts(self.with_reserve(|| self.disk.keep_copy(folder, file, offset, bytes)))
     }
 
     /// Repeats `write`, which must be safe to repeat, with more of the reserve until it fits.

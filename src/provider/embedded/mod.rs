@@ -16,7 +16,6 @@
 mod catalog;
 mod cleaner;
 mod cursor;
-mod disk;
 mod entries;
 mod fetch;
 mod files;
@@ -48,7 +47,6 @@ use parking_lot::Mutex;
 
 use self::{
     cleaner::Cleaner,
-    disk::{Directory, Disk},
     shared::{Limits, Shared},
     state::Subscriber,
     subscription::Attached,
@@ -57,6 +55,7 @@ use self::{
 };
 use super::{Backlog, Capabilities, Credit, Depth, Page, Provider, Subscription, SubscriptionSpec};
 use crate::{
+    disk::{Directory, Disk},
     error::{Confirmation, Error, Reason, Result},
     message::{Destination, MAX_HEADER_BYTES, MAX_INLINE_BODY, Message, RESERVED_BYTES},
     selector::Selector,

@@ -4,7 +4,6 @@ use std::{collections::HashSet, io, sync::Arc};
 
 use super::{
     catalog,
-    disk::Disk,
     files::{Files, INDEX, RESERVE, SegmentFile, SegmentName, TEMPORARY},
     record::{self, PREAMBLE, VERSION},
     scan::Scan,
@@ -15,6 +14,7 @@ use super::{
     writer::Tail,
 };
 use crate::{
+    disk::Disk,
     error::{Error, Reason, Result},
     message::time,
 };

@@ -11,6 +11,8 @@ pub struct Scan {
     pub summary: Summary,
     /// Stretches that were once durable and no longer hold a record.
     pub damage: Vec<Range<usize>>,
+    /// All before this offset is known to have been synced.
+    pub durable: usize,
     /// Where the last record that counts ends.
     pub end: usize,
     /// Whether whole batches follow a hole in the tail. A crash can leave that, but so can damage.
@@ -43,7 +45,7 @@ pub fn scan(bytes: &[u8], stamper: Stamper, sealed: bool) -> Scan {
         reached = record.slot.end() as usize;
     }
     damage.extend(Some(reached..end).filter(|gap| !gap.is_empty()));
-    Scan { summary, damage, end, doubtful_tail }
+    Scan { summary, damage, durable, end, doubtful_tail }
 }
 
 /// Every intact record from `offset` on.

@@ -3,7 +3,6 @@
 use std::{io, sync::Arc, time::Duration};
 
 use super::{
-    disk::is_full,
     files::{SegmentFile, SegmentName},
     record::{Batch, HEADER, PREAMBLE},
     segments::Segment,
@@ -12,6 +11,7 @@ use super::{
     write::Write,
 };
 use crate::{
+    disk::is_full,
     error::{Error, Reason, Result},
     message::time,
 };

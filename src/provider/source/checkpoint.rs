@@ -4,10 +4,9 @@
 //! (4 bytes, big-endian) of what follows, which is one length-delimited [`Record`].
 
 use std::{
-    fs::{DirBuilder, File},
-    io::{self, Read},
-    os::unix::fs::{DirBuilderExt, FileExt},
+    io,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use prost::Message as _;
@@ -15,6 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     body::Extent,
+    disk::{Directory, Disk, File},
     error::{Error, Reason, Result},
     message::Destination,
 };
@@ -22,7 +22,7 @@ use crate::{
 /// Its methods block.
 pub struct Checkpoint {
     path: PathBuf,
-    files: [File; 2],
+    files: [Arc<dyn File>; 2],
     serial: u64,
 }
 
@@ -42,8 +42,17 @@ impl Checkpoint {
         kind: &str,
         destination: &Destination,
     ) -> Result<(Self, Option<T>)> {
-        let path = dir.join(format!("{kind}-{}", digest(&[destination.as_str().as_bytes()])));
-        let (files, contents) = open_files(dir, &path).map_err(|cause| failure(&path, &cause))?;
+        let name = format!("{kind}-{}", digest(&[destination.as_str().as_bytes()]));
+        let disk = Directory::create(dir).map_err(|cause| failure(dir, &cause))?;
+        Self::on(&disk, &name, dir.join(&name))
+    }
+
+    fn on<T: prost::Message + Default>(
+        disk: &dyn Disk,
+        name: &str,
+        path: PathBuf,
+    ) -> Result<(Self, Option<T>)> {
+        let (files, contents) = open_files(disk, name).map_err(|cause| failure(&path, &cause))?;
         let last = contents.iter().filter_map(|bytes| parse(bytes)).max_by_key(|r| r.serial);
         let saved = last.as_ref().and_then(|record| T::decode(&*record.content).ok());
         // Only the first save can be torn with nothing before it, and it writes the second file.
@@ -53,15 +62,27 @@ impl Checkpoint {
                 path.display()
             )));
         }
-        Ok((Self { path, files, serial: last.map_or(0, |record| record.serial) }, saved))
+        if contents.iter().any(|bytes| !bytes.is_empty() && parse(bytes).is_none()) {
+            let path = path.display();
+            tracing::warn!(%path, "a saved position is incomplete; some messages may come again");
+        }
+        let mut checkpoint = Self { path, files, serial: 0 };
+        if let Some(last) = last {
+            // It may be in the page cache only, and the next save overwrites the one before it.
+            checkpoint.write(last)?;
+        }
+        Ok((checkpoint, saved))
     }
 
     pub fn save(&mut self, content: Vec<u8>) -> Result<()> {
-        let serial = self.serial + 1;
-        let record = Record { serial, content }.encode_length_delimited_to_vec();
+        self.write(Record { serial: self.serial + 1, content })
+    }
+
+    fn write(&mut self, record: Record) -> Result<()> {
+        let (serial, record) = (record.serial, record.encode_length_delimited_to_vec());
         let bytes = [&Extent::of(&record).crc32c.to_be_bytes()[..], &record].concat();
         let file = &self.files[serial as usize % 2];
-        let written = file.write_all_at(&bytes, 0).and_then(|()| file.sync_data());
+        let written = file.write(&[&bytes], 0).and_then(|()| file.sync());
         written.map_err(|cause| failure(&self.path, &cause))?;
         self.serial = serial;
         Ok(())
@@ -78,19 +99,14 @@ pub fn digest(parts: &[&[u8]]) -> String {
     hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn open_files(dir: &Path, path: &Path) -> io::Result<([File; 2], [Vec<u8>; 2])> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let open = |extension| {
-        let (mut options, mut bytes) = (File::options(), Vec::new());
-        options.read(true).write(true).create(true).truncate(false);
-        let mut file = options.open(path.with_extension(extension))?;
-        file.read_to_end(&mut bytes).map(|_| (file, bytes))
-    };
-    let (even, odd) = (open("0")?, open("1")?);
-    for parent in dir.ancestors().take(2) {
-        File::open(parent)?.sync_all()?;
-    }
-    Ok(([even.0, odd.0], [even.1, odd.1]))
+type Opened = ([Arc<dyn File>; 2], [Vec<u8>; 2]);
+
+fn open_files(disk: &dyn Disk, name: &str) -> io::Result<Opened> {
+    let open = |extension: u8| disk.open_or_create(&format!("{name}.{extension}"));
+    let files = [open(0)?, open(1)?];
+    disk.sync()?;
+    let contents = [files[0].read_all()?, files[1].read_all()?];
+    Ok((files, contents))
 }
 
 /// A longer, earlier record may have left bytes after this one.
@@ -109,6 +125,20 @@ fn failure(path: &Path, cause: &io::Error) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::disk::{schedule::interruptions, sim::SimDisk};
+
+    #[tokio::test]
+    async fn the_position_that_a_start_finds_is_durable() {
+        let open = |disk: &SimDisk| Checkpoint::on::<u32>(disk, "log", PathBuf::new());
+        let saves = async |disk: &SimDisk| {
+            let Ok((mut checkpoint, _)) = open(disk) else { return };
+            let _ = (1..4_u32).try_for_each(|position| checkpoint.save(position.encode_to_vec()));
+        };
+        for disk in interruptions(&SimDisk::default(), saves).await {
+            let found = open(&disk).unwrap().1;
+            assert_eq!(open(&disk.synced_only()).unwrap().1, found);
+        }
+    }
 
     #[test]
     fn a_torn_save_leaves_the_one_before_and_two_are_reported() {
@@ -120,9 +150,9 @@ mod tests {
             checkpoint.save(text.to_owned().encode_to_vec()).unwrap();
         }
         assert_eq!(open().unwrap().1.unwrap(), "third");
-        checkpoint.files[1].write_all_at(b"x", 12).unwrap();
+        checkpoint.files[1].write(&[b"x"], 12).unwrap();
         assert_eq!(open().unwrap().1.unwrap(), "second");
-        checkpoint.files[0].write_all_at(b"x", 12).unwrap();
+        checkpoint.files[0].write(&[b"x"], 12).unwrap();
         assert!(open().is_err());
     }
 }

@@ -7,7 +7,7 @@ use prost::Message as _;
 use redb::{ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 use super::{
-    disk::{Disk, DiskFile, Stored, damaged, decode},
+    disk::{Backend, Disk, Stored, damaged, decode},
     joins, journal,
     layer::{Definitions, Layer},
     runs::{self, Filters, Run, Secret},
@@ -65,6 +65,13 @@ impl Catalog {
     }
 }
 
+/// How much of the file is verified when it is opened. redb verifies nothing that it reads later.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Check {
+    EveryPage,
+    LastCommit,
+}
+
 pub struct Database(redb::Database);
 
 /// The database as of one transaction.
@@ -75,21 +82,23 @@ pub struct Snapshot {
 }
 
 impl Database {
-    pub fn open(disk: &Disk) -> Stored<Self> {
-        if !disk.dir().join(FILE).try_exists()? {
+    pub fn open(disk: &Disk, check: Check) -> Stored<Self> {
+        if !disk.files.list()?.iter().any(|name| name == FILE) {
             if !journal::generations(disk)?.is_empty() {
                 return Err(damaged(format!("{FILE} is missing")));
             }
-            disk.publish(FILE, |file| Self::on(file)?.initialise())?;
+            disk.publish(FILE, |file| Self::on(Backend(file), Check::LastCommit)?.initialise())?;
         }
-        let file = disk.open(FILE)?;
+        let file = disk.files.open(FILE)?;
         // After a failed sync, the last commit may be visible and yet not durable.
         file.sync()?;
-        Self::on(file)
+        Self::on(Backend(file), check)
     }
 
-    fn on(file: DiskFile) -> Stored<Self> {
-        Ok(Self(redb::Builder::new().set_cache_size(CACHE_BYTES).create_with_backend(file)?))
+    fn on(file: Backend, check: Check) -> Stored<Self> {
+        let mut builder = redb::Builder::new();
+        builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(check == Check::EveryPage);
+        Ok(Self(builder.create_with_backend(file)?))
     }
 
     fn initialise(self) -> Stored<()> {

@@ -1,16 +1,17 @@
-//! The store's directory. Every write goes through here, so that tests can make it fail.
+//! The store's directory, and a file of it as redb sees it.
 
 use std::{
-    fmt,
-    fs::{self, DirBuilder, File},
-    io,
-    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    fmt, io,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use redb::{BackendError, StorageBackend};
 
-use crate::error::{Error, Reason, Result, quote};
+use crate::{
+    disk::{self, Directory, File},
+    error::{Error, Reason, Result, quote},
+};
 
 const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
@@ -35,49 +36,42 @@ pub fn failure(action: impl fmt::Display, cause: redb::Error) -> Error {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Disk {
-    dir: PathBuf,
-    #[cfg(test)]
-    pub faults: std::sync::Arc<super::tests::Faults>,
+    pub files: Arc<dyn disk::Disk>,
+    /// For errors.
+    pub dir: PathBuf,
 }
 
 impl Disk {
-    pub fn new(dir: &Path) -> Self {
-        Self {
-            dir: dir.to_owned(),
-            #[cfg(test)]
-            faults: Default::default(),
-        }
+    /// Creates the directory if it is new.
+    pub fn new(dir: &Path) -> Result<Self> {
+        let files = Directory::create(dir).map_err(|cause| cannot_open(dir, cause))?;
+        Ok(Self { files: Arc::new(files), dir: dir.to_owned() })
     }
 
-    pub fn dir(&self) -> &Path {
-        &self.dir
-    }
-
-    /// Creates the directory if it is new, and refuses a format that this program cannot read.
+    /// Refuses a format that this program cannot read.
     pub fn check_format(&self) -> Result<()> {
-        let dir = self.dir.display();
-        let found = match fs::read_to_string(self.dir.join(FORMAT_FILE)) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => self.create(),
+        let found = match self.files.view(FORMAT_FILE).and_then(|file| file.read_all()) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => self.write_format(),
             found => found,
         };
-        let found = found.map_err(|cause| failure(format_args!("open {dir}"), cause.into()))?;
+        let found = found.map_err(|cause| cannot_open(&self.dir, cause))?;
+        let found = String::from_utf8_lossy(&found);
         if found.trim().parse() == Ok(FORMAT) {
             return Ok(());
         }
         Err(Reason::Unsupported.because(format!(
-            "the state in {dir} has format {} and this version reads format {FORMAT}; run the \
-             newer triggerd that wrote it",
+            "the state in {} has format {} and this version reads format {FORMAT}; run the newer \
+             triggerd that wrote it",
+            self.dir.display(),
             quote(found.trim())
         )))
     }
 
-    fn create(&self) -> io::Result<String> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
-        File::open(self.dir.join(".."))?.sync_all()?;
-        let format = format!("{FORMAT}\n");
-        self.publish(FORMAT_FILE, |file| file.write_at(format.as_bytes(), 0).and(file.sync()))?;
+    fn write_format(&self) -> io::Result<Vec<u8>> {
+        let format = format!("{FORMAT}\n").into_bytes();
+        self.publish(FORMAT_FILE, |file| file.write(&[&format], 0).and(file.sync()))?;
         Ok(format)
     }
 
@@ -85,76 +79,45 @@ impl Disk {
     pub fn publish<E: From<io::Error>>(
         &self,
         name: &str,
-        fill: impl FnOnce(DiskFile) -> Result<(), E>,
+        fill: impl FnOnce(Arc<dyn File>) -> Result<(), E>,
     ) -> Result<(), E> {
         let draft = format!("{name}.new");
-        let file = self.open(&draft)?;
-        file.resize(0)?;
-        fill(file)?;
-        fs::rename(self.dir.join(draft), self.dir.join(name))?;
-        Ok(self.sync()?)
-    }
-
-    /// Opens a file, or creates it.
-    pub fn open(&self, name: &str) -> io::Result<DiskFile> {
-        let mut options = File::options();
-        options.read(true).write(true).create(true).truncate(false).mode(0o600);
-        Ok(DiskFile {
-            file: options.open(self.dir.join(name))?,
-            #[cfg(test)]
-            faults: self.faults.clone(),
-        })
-    }
-
-    /// Makes the names of new files durable.
-    pub fn sync(&self) -> io::Result<()> {
-        File::open(&self.dir)?.sync_all()
+        fill(self.files.create(&draft)?)?;
+        self.files.rename(&draft, name)?;
+        Ok(self.files.sync()?)
     }
 }
 
-#[derive(Debug)]
-pub struct DiskFile {
-    file: File,
-    #[cfg(test)]
-    faults: std::sync::Arc<super::tests::Faults>,
+fn cannot_open(dir: &Path, cause: io::Error) -> Error {
+    failure(format_args!("open {}", dir.display()), cause.into())
 }
 
-impl DiskFile {
-    pub fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        #[cfg(test)]
-        self.faults.before_write(&self.file, bytes, offset)?;
-        self.file.write_all_at(bytes, offset)
-    }
+pub struct Backend(pub Arc<dyn File>);
 
-    pub fn resize(&self, length: u64) -> io::Result<()> {
-        self.file.set_len(length)
-    }
-
-    pub fn sync(&self) -> io::Result<()> {
-        #[cfg(test)]
-        self.faults.before_sync()?;
-        self.file.sync_data()
+impl fmt::Debug for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Backend")
     }
 }
 
-impl StorageBackend for DiskFile {
+impl StorageBackend for Backend {
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.file.metadata()?.len())
+        Ok(self.0.size()?)
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        Ok(self.file.read_exact_at(out, offset)?)
+        Ok(self.0.read_exact(out, offset)?)
     }
 
     fn set_len(&self, length: u64) -> Result<(), BackendError> {
-        Ok(self.resize(length)?)
+        Ok(self.0.truncate(length)?)
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(self.sync()?)
+        Ok(self.0.sync()?)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), BackendError> {
-        Ok(self.write_at(bytes, offset)?)
+        Ok(self.0.write(&[bytes], offset)?)
     }
 }

@@ -4,29 +4,33 @@
 //! seal over those two, the journal's number and the record's offset. The seal is keyed, so that
 //! neither stale blocks nor a message's own bytes can pass for a record.
 
-use std::{fs, io};
+use std::{io, sync::Arc};
 
 use crc_fast::CrcAlgorithm;
 
 use super::{
-    disk::{Disk, DiskFile, Stored, damaged, failure},
+    disk::{Disk, Stored, damaged, failure},
     layer::Layer,
     runs::Secret,
 };
-use crate::error::{Reason, Result};
+use crate::{
+    disk::{File, TRIMMED, whereabouts},
+    error::{Reason, Result},
+};
 
 const PREFIX: &str = "journal-";
 const HEADER: usize = 12;
 /// Zeros written ahead of small records. Syncing an overwrite needs no metadata, and is quicker.
-const PADDING: usize = 128 << 10;
+/// Tests write few, so that they also pass their end.
+const PADDING: usize = if cfg!(test) { 1 << 10 } else { 128 << 10 };
 const SMALL_RECORD: usize = 8 << 10;
 
 pub struct Journal {
     disk: Disk,
     secret: Secret,
     generation: u64,
-    /// Created by the first append.
-    file: Option<DiskFile>,
+    /// The very first is created by the first append.
+    file: Option<Arc<dyn File>>,
     /// Where the last confirmed record ends, and where the zeros after it do.
     end: u64,
     padded: u64,
@@ -36,11 +40,9 @@ pub struct Journal {
 
 /// The numbers of the journals on disk, in order.
 pub fn generations(disk: &Disk) -> io::Result<Vec<u64>> {
-    let mut found = Vec::new();
-    for entry in fs::read_dir(disk.dir())? {
-        let name = entry?.file_name();
-        found.extend(name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u64>().ok()));
-    }
+    let names = disk.files.list()?;
+    let numbers = names.iter().filter_map(|name| name.strip_prefix(PREFIX)?.parse().ok());
+    let mut found: Vec<u64> = numbers.collect();
     found.sort_unstable();
     Ok(found)
 }
@@ -52,7 +54,7 @@ pub fn file_name(generation: u64) -> String {
 /// Deletes the journals whose layers are in redb.
 pub fn remove_flushed(disk: &Disk, flushed: u64) -> io::Result<()> {
     let mut old = generations(disk)?.into_iter().filter(|&generation| generation <= flushed);
-    old.try_for_each(|generation| fs::remove_file(disk.dir().join(file_name(generation))))
+    old.try_for_each(|generation| disk.files.remove(&file_name(generation)))
 }
 
 fn checksum(payload: &[u8]) -> u32 {
@@ -83,7 +85,6 @@ impl Journal {
         if !found.is_empty() {
             active = journal.replay(true)?;
             // What a killed process left unsynced is visible from now on, so it must last.
-            journal.open()?;
             journal.trim()?;
         }
         remove_flushed(&journal.disk, flushed)?;
@@ -92,18 +93,23 @@ impl Journal {
 
     fn replay(&mut self, is_last: bool) -> Stored<Layer> {
         let name = file_name(self.generation);
-        let bytes = fs::read(self.disk.dir().join(&name))?;
+        let bytes = self.disk.files.view(&name)?.read_all()?;
         let mut layer = Layer::new(self.generation);
-        let mut end = 0;
+        let (mut last, mut end) = (0, 0);
         while let Some(payload) = self.record_at(&bytes, end) {
             layer.apply(payload)?;
-            end += HEADER + payload.len();
+            (last, end) = (end, end + HEADER + payload.len());
         }
         if bytes[end..].iter().any(|&byte| byte != 0) {
             if !is_last || (end..bytes.len()).any(|at| self.record_at(&bytes, at).is_some()) {
                 return Err(damaged(format!("{name} has a bad record at byte {end}")));
             }
-            tracing::warn!(journal = name, offset = end, "dropping an unfinished state record");
+            let kept = whereabouts(self.disk.files.keep_copy(TRIMMED, &name, end, &bytes[end..]));
+            tracing::warn!(journal = name, offset = end, "trimming an incomplete record; {kept}");
+        }
+        if is_last {
+            // If its sync failed, the page cache alone has it, and no later sync would write it.
+            self.open()?.write(&[&bytes[last..end]], last as u64)?;
         }
         self.end = end as u64;
         Ok(layer)
@@ -138,7 +144,7 @@ impl Journal {
         let record = self.frame(commits, length);
         let (end, written) = (self.end, record.len() as u64);
         let file = self.open().map_err(refused)?;
-        if let Err(cause) = file.write_at(&record, end).and_then(|()| file.sync()) {
+        if let Err(cause) = file.write(&[&record], end).and_then(|()| file.sync()) {
             self.torn = true;
             // Unless it is cut off, the record may be replayed after a restart.
             return Err(match self.trim() {
@@ -169,21 +175,21 @@ impl Journal {
     /// Moves on to the next journal, and returns its number.
     pub fn rotate(&mut self) -> io::Result<u64> {
         self.trim_if_torn()?;
+        let file = self.create(self.generation + 1)?;
         self.generation += 1;
-        (self.file, self.end, self.padded) = (None, 0, 0);
+        (self.file, self.end, self.padded) = (Some(file), 0, 0);
         Ok(self.generation)
     }
 
-    fn open(&mut self) -> io::Result<&DiskFile> {
-        let file = match self.file.take() {
-            Some(file) => file,
-            None => {
-                let file = self.disk.open(&file_name(self.generation))?;
-                self.disk.sync()?;
-                file
-            }
-        };
-        Ok(self.file.insert(file))
+    fn open(&mut self) -> io::Result<Arc<dyn File>> {
+        let file = self.file.clone().map_or_else(|| self.create(self.generation), Ok)?;
+        Ok(self.file.insert(file).clone())
+    }
+
+    /// Opens a journal, and durably creates it if it is missing.
+    fn create(&self, generation: u64) -> io::Result<Arc<dyn File>> {
+        let file = self.disk.files.open_or_create(&file_name(generation))?;
+        self.disk.files.sync().map(|()| file)
     }
 
     fn trim_if_torn(&mut self) -> io::Result<()> {
@@ -193,7 +199,7 @@ impl Journal {
     fn trim(&mut self) -> io::Result<()> {
         self.padded = self.end;
         if let Some(file) = &self.file {
-            file.resize(self.end)?;
+            file.truncate(self.end)?;
             file.sync()?;
         }
         self.torn = false;

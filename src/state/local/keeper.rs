@@ -9,7 +9,7 @@ use std::{
 use parking_lot::RwLock;
 
 use super::{
-    database::{Database, Snapshot},
+    database::{Check, Database, Snapshot},
     disk::{Disk, Stored, failure},
     journal,
     layer::Layer,
@@ -142,7 +142,7 @@ impl Keeper {
     fn reopen(&mut self) {
         let mut view = self.view.write();
         (self.database, self.merge) = (None, None);
-        let opened: Stored<(Snapshot, Database)> = Database::open(&self.disk)
+        let opened: Stored<(Snapshot, Database)> = Database::open(&self.disk, Check::LastCommit)
             .and_then(|database| Ok((database.snapshot(None)?, database)));
         match opened {
             Ok((snapshot, database)) => {

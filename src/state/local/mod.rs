@@ -10,7 +10,8 @@
 //!   its catalog names, and nothing of a later one.
 //! - A group of commits is one record, and a record is written only once the one before is synced.
 //!   So only the last record of the last journal can be torn, and that one was never confirmed.
-//! - A journal is deleted only after its layer is durable in redb.
+//! - A journal is deleted only after its layer is durable in redb. The next one exists by then, so
+//!   a database that has fallen back to an older commit shows as a missing journal.
 //! - Readers see a frozen layer leave and the snapshot that holds it arrive in one step.
 //!
 //! # Format
@@ -24,10 +25,10 @@
 //! # Recovery
 //!
 //! Opening replays the journals that are newer than the catalog, at most two, and trims a torn
-//! tail. It refuses a newer format, a missing journal and a bad record before a good one, and then
-//! leaves the journals as they are. A failed append is cut off again before it is refused. After a
-//! failure in redb the keeper reopens it, and tries again each second; meanwhile commits succeed
-//! until the active layer is full.
+//! tail, of which it keeps a copy. It refuses a newer format, a damaged page in redb, a missing
+//! journal and a bad record before a good one, and then leaves the journals as they are. A failed
+//! append is cut off again before it is refused. After a failure in redb the keeper reopens it, and
+//! tries again each second; meanwhile commits succeed until the active layer is full.
 
 mod database;
 mod disk;
@@ -55,7 +56,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::{sync::oneshot, task::spawn_blocking};
 
 use self::{
-    database::{Database, Snapshot},
+    database::{Check, Database, Snapshot},
     disk::{Disk, Stored, failure},
     journal::Journal,
     keeper::{Keeper, Signal},
@@ -84,18 +85,20 @@ pub struct Local {
 impl Local {
     /// Opens or creates the store. It blocks, and the caller keeps other processes out of `dir`.
     pub fn open(dir: &Path) -> Result<Self> {
-        Self::open_on(Disk::new(dir), LAYER_BYTES)
+        Self::open_on(Disk::new(dir)?, LAYER_BYTES)
     }
 
     fn open_on(disk: Disk, layer_bytes: usize) -> Result<Self> {
         disk.check_format()?;
         Self::start(&disk, layer_bytes).map_err(|cause| {
-            failure(format_args!("open the state in {}", disk.dir().display()), cause)
+            failure(format_args!("open the state in {}", disk.dir.display()), cause)
         })
     }
 
     fn start(disk: &Disk, layer_bytes: usize) -> Stored<Self> {
-        let database = Database::open(disk)?;
+        // A killed process may have left names unsynced, and the journal will rely on them.
+        disk.files.sync()?;
+        let database = Database::open(disk, Check::EveryPage)?;
         let snapshot = database.snapshot(None)?;
         let secret = snapshot.catalog.secret();
         let (journal, active, frozen) = Journal::recover(disk, secret, snapshot.catalog.flushed)?;

@@ -3,10 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
-use crate::{
-    error::Reason,
-    provider::embedded::{disk::Disk, record},
-};
+use crate::{disk::schedule::interruptions, error::Reason, provider::embedded::record};
 
 /// The file and offset of a message's body.
 fn locate(disk: &SimDisk, number: u32) -> (String, usize) {
@@ -181,4 +178,28 @@ async fn files_are_for_their_owner_alone() {
     assert_eq!(mode(&dir), 0o700);
     let modes: Vec<_> = dir.read_dir().unwrap().map(|file| mode(&file.unwrap().path())).collect();
     assert_eq!(modes, [0o600; 3]);
+}
+
+#[tokio::test]
+async fn what_a_start_finds_is_durable() {
+    let sending = async |disk: &SimDisk| {
+        let Ok(broker) = Embedded::on(Arc::new(disk.clone()), SMALL) else { return };
+        let _ = send(&broker, "q", 1..9).await;
+    };
+    for disk in interruptions(&closed_with(1).await, sending).await {
+        let found = waiting(&open(&disk), "q").await;
+        assert_eq!(waiting(&open(&disk.synced_only()), "q").await, found);
+    }
+}
+
+#[tokio::test]
+async fn damage_that_looks_like_a_torn_write_leaves_a_copy() {
+    let disk = closed_with(3).await;
+    let (file, offset) = locate(&disk, 2);
+    // A power cut takes the full stop.
+    disk.edit(&file, |bytes| bytes.truncate(offset + message(2).body.len()));
+    corrupt(&disk, 2);
+    assert_eq!(waiting(&open(&disk), "q").await, [0; 0]);
+    let copy = disk.files("trimmed/").pop_first().unwrap().1;
+    assert!((0..3).all(|n| String::from_utf8_lossy(&copy).contains(&format!("<{n}>"))));
 }

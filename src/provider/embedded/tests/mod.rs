@@ -1,14 +1,13 @@
 mod backlogs;
 mod damage;
-mod model;
-mod sim;
+mod schedules;
 mod space;
 
 use std::{sync::Arc, time::Duration};
 
-use self::sim::SimDisk;
 use super::{Embedded, cleaner::Cleaner, shared::Limits};
 use crate::{
+    disk::{Disk, sim::SimDisk},
     error::Result,
     message::{Message, Value},
     provider::{Backlog, Credit, Provider, Received, Settlement, Subscription, Tag},
@@ -22,6 +21,15 @@ const SMALL: Limits = Limits {
     reserve_bytes: 16 << 10,
     cleaning_pause: Duration::from_secs(3600),
 };
+
+impl Embedded {
+    /// In the folder `log`, with tiny segments and a busy cleaner.
+    pub fn simulated(disk: &SimDisk) -> Result<Self> {
+        let disk = disk.folder("log").map_err(|cause| super::recovery::failure(&cause))?;
+        let cleaning_pause = Duration::from_millis(1);
+        Self::on(disk, Limits { segment_bytes: 1500, reserve_bytes: 1024, cleaning_pause })
+    }
+}
 
 fn open(disk: &SimDisk) -> Embedded {
     Embedded::on(Arc::new(disk.clone()), SMALL).unwrap()

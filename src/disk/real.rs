@@ -1,58 +1,18 @@
-//! File access, behind traits so that tests can put a faulty disk in its place.
+//! The real file system.
 
 use std::{
     fs::{self, DirBuilder, OpenOptions},
     io::{self, IoSlice},
+    ops::Range,
     os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-/// One directory. A change to its names is durable only after [`sync`](Self::sync).
-pub trait Disk: Send + Sync {
-    fn list(&self) -> io::Result<Vec<String>>;
-    /// Opens a file for reading and writing.
-    fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
-    /// Makes an empty file, in place of any that has this name.
-    fn create(&self, name: &str) -> io::Result<Arc<dyn File>>;
-    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    fn remove(&self, name: &str) -> io::Result<()>;
-    fn sync(&self) -> io::Result<()>;
-    /// A directory inside this one, made if it is missing.
-    fn folder(&self, name: &str) -> io::Result<Arc<dyn Disk>>;
-    fn space(&self) -> io::Result<Space>;
-}
+use rustix::buffer::spare_capacity;
 
-pub struct Space {
-    pub total: u64,
-    pub free: u64,
-}
+use super::{Disk, File, Space};
 
-pub trait File: Send + Sync {
-    fn size(&self) -> io::Result<u64>;
-    /// Fills `buffer`, or its start if the file ends first.
-    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
-    /// Fills `buffer` if that needs no wait for the disk.
-    fn read_cached(&self, buffer: &mut [u8], offset: u64) -> bool;
-    /// After an error, any prefix may have been written.
-    fn write(&self, parts: &[&[u8]], offset: u64) -> io::Result<()>;
-    fn truncate(&self, size: u64) -> io::Result<()>;
-    /// Grows the file to `size` with blocks of its own.
-    fn allocate(&self, size: u64) -> io::Result<()>;
-    fn sync(&self) -> io::Result<()>;
-
-    fn read_all(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; self.size()? as usize];
-        self.read(&mut bytes, 0)?;
-        Ok(bytes)
-    }
-}
-
-pub fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-}
-
-/// A directory of the real file system.
 pub struct Directory(PathBuf);
 
 impl Directory {
@@ -77,6 +37,10 @@ impl Disk for Directory {
     fn list(&self) -> io::Result<Vec<String>> {
         let entries = fs::read_dir(&self.0)?;
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn view(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(fs::File::open(self.0.join(name))?))
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
@@ -119,11 +83,22 @@ impl File for fs::File {
         Ok(self.metadata()?.len())
     }
 
-    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        match self.read_exact_at(buffer, offset) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
-            result => result,
+    fn read_exact(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_exact_at(buffer, offset)
+    }
+
+    /// Spares filling the buffer with zeros first.
+    fn read_range(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
+        let length = (range.end - range.start) as usize;
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let offset = range.start + bytes.len() as u64;
+            if rustix::io::pread(self, spare_capacity(&mut bytes), offset)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
         }
+        bytes.truncate(length);
+        Ok(bytes)
     }
 
     #[cfg(target_os = "linux")]

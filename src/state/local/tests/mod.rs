@@ -1,11 +1,7 @@
-use std::{
-    fs::{self, File},
-    io,
-    os::unix::fs::{FileExt, PermissionsExt},
-    path::PathBuf,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-    time::Duration,
-};
+mod faults;
+mod schedules;
+
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
 
 use proptest::prelude::*;
 use redb::ReadableTableMetadata;
@@ -13,9 +9,10 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::{
+    disk::sim::SimDisk,
     message::time::now_millis,
     state::{
-        conformance::{LATER, conformance_tests, define, mark, mark_of},
+        conformance::{LATER, conformance_tests, define, mark},
         model::{self, Model},
     },
     testing::seeded,
@@ -24,29 +21,9 @@ use crate::{
 /// Freezes a layer at every commit.
 const TINY: usize = 1;
 
-#[derive(Debug, Default)]
-pub struct Faults {
-    /// How many more writes succeed before the disk is full.
-    room: Mutex<Option<u32>>,
-    syncs_fail: AtomicBool,
-}
-
-impl Faults {
-    /// On a full disk, half of a write gets through.
-    pub fn before_write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-        match &mut *self.room.lock() {
-            Some(0) if offset > 0 || bytes.len() > 512 || file.metadata()?.len() == 0 => {
-                file.write_all_at(&bytes[..bytes.len() / 2], offset)?;
-                return Err(io::ErrorKind::StorageFull.into());
-            }
-            Some(room) => *room = room.saturating_sub(1),
-            None => {}
-        }
-        Ok(())
-    }
-
-    pub fn before_sync(&self) -> io::Result<()> {
-        if self.syncs_fail.load(SeqCst) { Err(io::Error::other("bad sector")) } else { Ok(()) }
+impl Local {
+    pub fn simulated(disk: &SimDisk, layer_bytes: usize) -> Result<Self> {
+        Self::open_on(Disk { files: Arc::new(disk.clone()), dir: "state".into() }, layer_bytes)
     }
 }
 
@@ -58,7 +35,7 @@ struct Home {
 impl Home {
     fn new() -> Self {
         let parent = TempDir::new().unwrap();
-        Self { disk: Disk::new(&parent.path().join("state")), _parent: parent }
+        Self { disk: Disk::new(&parent.path().join("state")).unwrap(), _parent: parent }
     }
 
     fn with_store(layer_bytes: usize) -> (Self, Local) {
@@ -72,32 +49,28 @@ impl Home {
     }
 
     fn refusal(&self) -> Error {
-        Local::open(self.disk.dir()).err().unwrap()
+        Local::open(&self.disk.dir).err().unwrap()
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.disk.dir().join(name)
+        self.disk.dir.join(name)
     }
 
     fn last_journal(&self) -> PathBuf {
         self.path(&journal::file_name(journal::generations(&self.disk).unwrap().pop().unwrap()))
     }
-
-    fn set_room(&self, writes: Option<u32>) {
-        *self.disk.faults.room.lock() = writes;
-    }
 }
 
 /// Waits for `condition`, and spares the keeper its pause between retries.
 async fn until(state: &Local, condition: impl Fn(&View) -> bool) {
-    for _ in 0..12_000 {
+    for _ in 0..30_000 {
         if condition(&state.view.read()) {
             return;
         }
         if state.view.read().stalled.is_some() {
             state.keeper.send(Signal::Flush).unwrap();
         }
-        tokio::time::sleep(Duration::from_millis(5)).await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
     panic!("the store never got there");
 }
@@ -132,8 +105,6 @@ enum Step {
     Reopen,
     /// A crash while this commit was written loses the byte at this place in it, and perhaps all after.
     Tear(Vec<Change>, prop::sample::Index, bool),
-    /// The disk fills after this many writes, amid these commits.
-    Fill(u32, Vec<Vec<Change>>),
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
@@ -142,8 +113,6 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => Just(Step::Reopen),
         1 => (model::changes(), any::<prop::sample::Index>(), any::<bool>())
             .prop_map(|(changes, place, cut)| Step::Tear(changes, place, cut)),
-        1 => (0..30_u32, prop::collection::vec(model::changes(), 3))
-            .prop_map(|(room, commits)| Step::Fill(room, commits)),
     ];
     prop::collection::vec(step, 20..50)
 }
@@ -187,19 +156,6 @@ async fn follow(steps: Vec<Step>, layer_bytes: usize) {
                 tear(&home, changes, place, cut).await;
                 state = home.open(layer_bytes);
             }
-            Step::Fill(room, commits) => {
-                home.set_room(Some(room));
-                for changes in commits {
-                    match state.commit(changes.clone()).await {
-                        Ok(()) => model.apply(changes),
-                        Err(error) => assert_eq!(error.reason(), Reason::DiskFull, "{error}"),
-                    }
-                }
-                // A crash at this moment: nothing more reaches the disk.
-                drop(state);
-                home.set_room(None);
-                state = home.open(layer_bytes);
-            }
         }
         model.check(&state).await;
     }
@@ -215,45 +171,6 @@ proptest! {
     ) {
         follow(steps, layer_bytes);
     }
-}
-
-#[tokio::test]
-async fn a_full_disk_refuses_commits_until_there_is_space() {
-    for room in [0, 1, 2, 4, 8, 16] {
-        let (home, state) = Home::with_store(TINY);
-        state.commit(vec![define(Kind::Trigger, "t", Some("kept"))]).await.unwrap();
-        home.set_room(Some(room));
-        let mut refused = 0;
-        let error = loop {
-            match state.commit(completed(refused..refused + 1, LATER)).await {
-                Ok(()) => refused += 1,
-                Err(error) => break error,
-            }
-        };
-        assert_eq!(error.reason(), Reason::DiskFull, "{error}");
-        assert_eq!(state.definitions(Kind::Trigger).await.unwrap()[0].1, "kept");
-
-        home.set_room(None);
-        until(&state, is_flushed).await;
-        state.commit(completed(100..101, LATER)).await.unwrap();
-        for key in (0..=refused).chain([100]) {
-            let found = mark_of(&state, "t", &key.to_string(), 0).await;
-            assert_eq!(found.is_some(), key != refused, "key {key} with room {room}");
-        }
-    }
-}
-
-#[tokio::test]
-async fn a_failed_sync_is_never_confirmed() {
-    let (home, state) = Home::with_store(LAYER_BYTES);
-    home.disk.faults.syncs_fail.store(true, SeqCst);
-    let error = state.commit(completed(0..1, LATER)).await.unwrap_err();
-    assert_eq!(error.reason(), Reason::OutcomeUnknown);
-    home.disk.faults.syncs_fail.store(false, SeqCst);
-    state.commit(completed(1..2, LATER)).await.unwrap();
-    drop(state);
-    let marks = home.open(LAYER_BYTES).marks("t", vec!["0".into(), "1".into()], 0).await;
-    assert_eq!(marks.unwrap(), [None, Some(Mark::Completed)]);
 }
 
 #[tokio::test]
@@ -320,10 +237,9 @@ async fn a_missing_file_is_refused() {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let home = Home::new();
-    fs::create_dir(home.disk.dir()).unwrap();
     fs::write(home.path("format"), "2\n").unwrap();
     assert_eq!(home.refusal().reason(), Reason::Unsupported);
-    assert_eq!(fs::read_dir(home.disk.dir()).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(&home.disk.dir).unwrap().count(), 1);
 }
 
 #[tokio::test]
