@@ -145,11 +145,8 @@ impl Server {
         self.child.as_ref().unwrap().id()
     }
 
-    /// The bytes in a line of Linux's status of the process, such as `RssAnon`.
     pub fn memory(&self, key: &str) -> usize {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
-        line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() << 10
+        memory_of(self.pid(), key)
     }
 
     pub fn sigterm(&self) {
@@ -395,6 +392,13 @@ pub fn refusal<T: std::fmt::Debug>(result: Result<T, Status>) -> (Code, String, 
     let status = result.unwrap_err();
     let mut info = status.get_details_error_info().unwrap_or_else(|| panic!("{status:?}"));
     (status.code(), info.reason, info.metadata.remove("field").unwrap_or_default())
+}
+
+/// The bytes in a line of Linux's status of a process, such as `RssAnon`.
+pub fn memory_of(pid: u32, key: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() << 10
 }
 
 /// The bytes that the files below `dir` hold.

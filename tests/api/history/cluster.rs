@@ -135,7 +135,10 @@ impl Cluster {
         let mut bodies: Vec<PathBuf> = match self.broker {
             None => self.server.body_files().iter().map(|file| file.with_extension("")).collect(),
             Some(_) => {
-                let references = files_below(&self.shared_store.path().join("references"));
+                let mut references = files_below(&self.shared_store.path().join("references"));
+                // A draft, which has an extension, refers to nothing.
+                references.retain(|file| file.extension().is_none());
+                references.retain(|file| !file.to_string_lossy().contains("/until-"));
                 references.iter().filter_map(|file| file.parent().map(Path::to_owned)).collect()
             }
         };
@@ -148,6 +151,8 @@ impl Cluster {
 async fn boot(server: &mut Server, mains: &Mains) {
     let mut command = Command::new(env::var_os(BINARY_VARIABLE).unwrap_or(BINARY.into()));
     command.args(server.serve_command().get_args());
+    // Without a line for each dead letter.
+    command.env("RUST_LOG", "warn,triggerd=info,triggerd::telemetry::watch=error");
     mains.plug_in(&mut command, &server.data_dir());
     server.boot_with(command).await;
 }

@@ -25,7 +25,7 @@ use crate::{clients::MIB, harness::Server};
 pub const GROUPS: u32 = 8;
 pub const LARGEST_BODY: usize = 5 * MIB;
 /// How many confirmed batches a producer may be ahead of its taker.
-const LEAD: usize = 6;
+const LEAD: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -102,6 +102,7 @@ pub struct Log {
     pub next: u32,
     /// All that has been processed or rejected is below this number.
     pub reached: u32,
+    /// Leaves out the flows that send some messages twice.
     pub confirmed: u64,
     /// The ends of the confirmed batches beyond `reached`.
     pub ahead: VecDeque<u32>,
@@ -171,6 +172,8 @@ impl Flow {
         let hash = self.hash(number) as usize;
         let size = match self.kind {
             Kind::Streamed => hash % LARGEST_BODY,
+            // Early parts are what fills the state's journal.
+            Kind::Joined => 8 * self.stage.load.body_bytes,
             _ => self.stage.load.body_bytes,
         };
         self.stage.noise.slice(hash % MIB..hash % MIB + size)
@@ -229,7 +232,6 @@ impl Flow {
     pub fn note_sent(&self, numbers: Range<u32>, answer: Answer, began: Millis) {
         let mut log = self.log.lock();
         if answer == Answer::Confirmed {
-            // Those flows send some messages twice.
             log.confirmed += if self.detects_duplicates() { 0 } else { numbers.len() as u64 };
             if numbers.end > log.reached {
                 log.ahead.push_back(numbers.end);

@@ -18,8 +18,8 @@ pub struct Promise {
     pub revived_by: &'static [Fault],
     /// What has been processed never runs again, whatever happens.
     pub once: bool,
-    /// A shared store keeps a body whose send or acknowledgement was interrupted.
-    pub keeps_bodies_in_doubt: bool,
+    /// Each of these faults may leave a body in doubt, which a shared store then keeps.
+    pub body_stranded_by: &'static [Fault],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,10 +88,8 @@ pub fn judge(history: &History, outages: &[Outage], promise: Promise) -> Verdict
         seen.numbers.clone().for_each(|number| judge.see(number, seen));
     }
     judge.count();
-    let unanswered = history.sent.iter().filter(|sent| sent.answer == Answer::Unknown).count();
-    let breaks = outages.iter().filter(|outage| outage.fault.breaks_calls()).count();
-    let in_doubt = if promise.keeps_bodies_in_doubt { unanswered + breaks } else { 0 };
-    if history.left_over > in_doubt {
+    let strandings = outages.iter().filter(|one| promise.body_stranded_by.contains(&one.fault));
+    if history.left_over > strandings.count() {
         judge.verdict.violations.insert(Violation::Orphaned, (history.left_over as u64, 0));
     }
     judge.verdict

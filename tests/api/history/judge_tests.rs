@@ -142,7 +142,7 @@ fn a_body_may_remain_only_in_a_shared_store_and_after_a_break() {
     let mut case = sent(&[]);
     case.history.left_over = 1;
     case.clone().fault(Fault::KillServer, SENT).shows(&[Orphaned]);
-    let shared = case.promising(|promise| promise.keeps_bodies_in_doubt = true);
+    let shared = case.promising(|promise| promise.body_stranded_by = &[Fault::KillServer]);
     shared.shows(&[Orphaned]).fault(Fault::KillServer, SENT).shows(&[]);
 }
 

@@ -28,13 +28,14 @@ use self::{
     run::{Plan, table},
 };
 
-/// Whether each is built, and its thousandths of a full run's faults and messages.
-const REAL_BROKERS: [(&str, bool, u64, u64); 5] = [
-    ("redis", cfg!(feature = "redis"), 48, 30),
-    ("nats", cfg!(feature = "nats"), 36, 15),
-    ("rabbitmq", cfg!(feature = "rabbitmq"), 24, 3),
-    ("artemis", cfg!(feature = "amqp"), 24, 3),
-    ("kafka", cfg!(feature = "kafka"), 12, 3),
+/// Each broker, whether it is built, and its weights in a full run's faults and messages.
+const SHARES: [(&str, bool, u64, u64); 6] = [
+    (EMBEDDED, true, 880, 960),
+    ("redis", cfg!(feature = "redis"), 48, 20),
+    ("nats", cfg!(feature = "nats"), 36, 14),
+    ("rabbitmq", cfg!(feature = "rabbitmq"), 12, 2),
+    ("artemis", cfg!(feature = "amqp"), 12, 2),
+    ("kafka", cfg!(feature = "kafka"), 12, 2),
 ];
 
 fn setting(variable: &str, default: u64) -> u64 {
@@ -85,20 +86,18 @@ async fn the_checker_finds_the_loss_when_a_trigger_acknowledges_before_its_outco
 async fn full_size_history_on_every_broker() {
     let faults = setting("TRIGGERD_HISTORY_FAULTS", 1000);
     let messages = setting("TRIGGERD_HISTORY_MESSAGES", 10_000_000);
-    let mut shares = Vec::from_iter(REAL_BROKERS.into_iter().filter(|(_, built, ..)| *built));
-    let rest = shares.iter().fold((1000, 1000), |rest, share| (rest.0 - share.2, rest.1 - share.3));
-    shares.insert(0, (EMBEDDED, true, rest.0, rest.1));
-    let only = std::env::var("TRIGGERD_HISTORY_BROKER").ok();
+    let share = |name: &str| SHARES.into_iter().find(|share| share.0 == name).expect(name);
+    let shares: Vec<_> = match std::env::var("TRIGGERD_HISTORY_BROKERS") {
+        Ok(names) => names.split(',').map(share).collect(),
+        Err(_) => SHARES.into_iter().filter(|(_, built, ..)| *built).collect(),
+    };
+    let whole = shares.iter().fold((0, 0), |sum, share| (sum.0 + share.2, sum.1 + share.3));
     let mut reports = Vec::new();
     for (broker, _, of_faults, of_messages) in shares {
-        let (faults, messages) = match &only {
-            None => ((faults * of_faults).div_ceil(1000), (messages * of_messages).div_ceil(1000)),
-            Some(only) if only == broker => (faults, messages),
-            Some(_) => continue,
-        };
-        let batch = if broker == EMBEDDED { 1000 } else { 200 };
+        let faults = (faults * of_faults).div_ceil(whole.0);
+        let messages = (messages * of_messages).div_ceil(whole.1);
+        let batch = if broker == EMBEDDED { 500 } else { 100 };
         reports.push(Plan { faults, messages, batch, ..Plan::short(broker) }.check().await);
     }
-    assert!(!reports.is_empty(), "no such broker is built: {only:?}");
     println!("{}", table(&reports));
 }

@@ -21,6 +21,7 @@ pub fn promise(flow: &Flow, broker: &str) -> Promise {
             Kind::Grouped => GROUPS,
             _ => 0,
         },
+        // A lost connection can reorder what was already redelivered.
         reordered_by: if broker == "rabbitmq" { SERVER_LOSES_BROKER } else { &[] },
         revived_by: match broker {
             "kafka" | "rabbitmq" | "redis" if forwarded => AGENT_LOSES_BROKER,
@@ -28,6 +29,9 @@ pub fn promise(flow: &Flow, broker: &str) -> Promise {
             _ => &[],
         },
         once: flow.detects_duplicates(),
-        keeps_bodies_in_doubt: flow.kind == Kind::Streamed && broker != EMBEDDED,
+        body_stranded_by: match flow.kind {
+            Kind::Streamed if broker != EMBEDDED => SERVER_LOSES_BROKER,
+            _ => &[],
+        },
     }
 }

@@ -105,14 +105,19 @@ impl Plan {
         work.await_flowing(work.flows.len()).await;
         for round in 1..=rounds {
             self.round.shuffle(&mut dice);
+            let mut times = Vec::new();
             for &fault in &self.round {
+                let began = work.stage.now();
                 sleep(Duration::from_millis(dice.random_range(0..100))).await;
                 work.cluster.inflict(fault, &work.stage, &mut dice).await;
                 *faults.entry(fault).or_default() += 1;
                 // The next fault finds some flows running, and others still recovering.
                 work.await_flowing(3).await;
+                times.push((fault, work.stage.now() - began));
             }
             work.await_flowing(work.flows.len()).await;
+            let (broker, now, sent) = (self.broker, work.stage.now(), work.confirmed());
+            println!("{broker} {round}/{rounds}: {sent} messages in {now} ms; {times:?}");
             while work.confirmed() < self.messages * round / rounds {
                 work.await_flowing(3).await;
             }

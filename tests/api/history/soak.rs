@@ -1,9 +1,14 @@
 //! The checker's workload, light and for long, on servers that are never restarted.
 
-use std::{fs, io::Write, time::Duration};
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use rand::{SeedableRng, rngs::StdRng};
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{Instant, sleep};
 use triggerd::proto::AckMode;
 
 use super::{
@@ -16,13 +21,13 @@ use super::{
     setting,
     workload::Workload,
 };
-use crate::harness::{Server, size_of_files};
+use crate::harness::{memory_of, size_of_files};
 
 /// With the rise that each is allowed.
 const GAUGES: [(&str, u64); 3] =
     [("memory, KiB", 8 << 10), ("file descriptors", 4), ("disk, KiB", 8 << 10)];
 
-/// Enough bytes that the edge's log, too, fills a segment in each quarter of the run.
+/// Enough bytes that each log and journal fills and is emptied in each quarter of the run.
 const LOAD: Load = Load {
     batch: 40,
     body_bytes: 6 << 10,
@@ -31,10 +36,20 @@ const LOAD: Load = Load {
     history_ttl: Duration::from_secs(60),
 };
 
-fn sample(server: &Server) -> [u64; 3] {
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count();
-    let memory = server.memory("RssAnon") + server.memory("VmSwap");
-    [memory as u64 >> 10, descriptors as u64, size_of_files(&server.data_dir()) >> 10]
+fn sample(pid: u32, data_dir: &Path) -> [u64; 3] {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+    let memory = memory_of(pid, "RssAnon") + memory_of(pid, "VmSwap");
+    [memory as u64 >> 10, descriptors as u64, size_of_files(data_dir) >> 10]
+}
+
+/// Four samples a second of the server and the edge.
+async fn watch(processes: [(u32, PathBuf); 2], length: Duration) -> Vec<[[u64; 3]; 2]> {
+    let (end, mut samples) = (Instant::now() + length, Vec::new());
+    while Instant::now() < end {
+        samples.push(processes.each_ref().map(|(pid, data_dir)| sample(*pid, data_dir)));
+        sleep(Duration::from_millis(250)).await;
+    }
+    samples
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -51,14 +66,15 @@ async fn full_size_soak_keeps_memory_descriptors_and_disk_flat() {
     let mut work = Workload::start(EMBEDDED, cluster, 1, LOAD, AckMode::Client).await;
     work.take_dead_letters().await;
 
-    let (mut dice, mut samples) = (StdRng::seed_from_u64(1), Vec::new());
-    let mut ticks = interval(Duration::from_secs(1));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    while u64::from(work.stage.now()) < seconds * 1000 {
-        ticks.tick().await;
-        samples.push([sample(&work.cluster.server), sample(&work.cluster.edge)]);
-        churn.visit(&work.cluster.server, samples.len()).await;
-        let fault = match samples.len() % 12 {
+    let servers = [&work.cluster.server, &work.cluster.edge];
+    let processes = servers.map(|server| (server.pid(), server.data_dir()));
+    let watching = tokio::spawn(watch(processes, Duration::from_secs(seconds)));
+    let (mut dice, mut visits) = (StdRng::seed_from_u64(1), 0);
+    while !watching.is_finished() {
+        sleep(Duration::from_secs(1)).await;
+        visits += 1;
+        churn.visit(&work.cluster.server, visits).await;
+        let fault = match visits % 12 {
             0 => Fault::KillClients,
             4 => Fault::CutClients,
             8 => Fault::CutLink,
@@ -67,10 +83,10 @@ async fn full_size_soak_keeps_memory_descriptors_and_disk_flat() {
         work.cluster.inflict(fault, &work.stage, &mut dice).await;
     }
     work.await_flowing(work.flows.len()).await;
-    let verdicts = work.finish().await;
+    let (samples, verdicts) = (watching.await.unwrap(), work.finish().await);
 
     let messages: u64 = verdicts.iter().map(|verdict| verdict.confirmed).sum();
-    println!("{messages} messages and {} visits in {seconds} s", samples.len());
+    println!("{messages} messages and {visits} visits in {seconds} s");
     println!("| Lowest and highest | 1st quarter | 2nd | 3rd | 4th |\n|---|---|---|---|---|");
     let mut rising = Vec::new();
     for (process, name) in ["Server", "Edge"].into_iter().enumerate() {

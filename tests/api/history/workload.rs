@@ -185,6 +185,8 @@ impl Workload {
             match self.cluster.server.destinations().get_destination(request).await {
                 Ok(found) if found.get_ref().depth == 0 => {}
                 Err(status) if status.code() == Code::NotFound => {}
+                // RabbitMQ has no depth for a topic.
+                Err(status) if status.code() == Code::FailedPrecondition => {}
                 found => return Some(format!("{name}: {found:?}")),
             }
         }
