@@ -22,6 +22,7 @@ use crate::{
 /// What common programs call a file until they have written all of it.
 const UNFINISHED: &str = "*.{tmp,part,partial,filepart,crdownload}";
 const LEAST_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const LINGER: Duration = Duration::from_secs(30);
 
 type Length = Option<Text<humantime::Duration>>;
 
@@ -121,6 +122,7 @@ impl LogConfig {
             rotated: rotated.compile_matcher(),
             lines: Lines::new(max_size.as_u64() as usize, self.entry_start.map(|start| start.0)),
             from_end: self.from_end,
+            linger: LINGER,
             flush_after: or(self.flush_after, Duration::from_secs(5)),
             poll_interval: poll_interval(self.poll_interval, Duration::from_millis(100))?,
         })

@@ -1,7 +1,7 @@
 //! A followed log as a source.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     fs::{self, File},
     io::Write,
     os::unix::fs::symlink,
@@ -105,6 +105,18 @@ async fn a_file_that_vanished_unread_is_reported() {
 }
 
 #[tokio::test]
+async fn the_gap_that_a_writer_leaves_after_a_truncation_is_no_entry() {
+    let files = log("").await;
+    let mut writer = File::create(files.path(LOG)).unwrap();
+    files.consume("c", "lines").await;
+    for line in ["first".to_owned(), "x".repeat(10_000), "third".into(), "fourth".into()] {
+        writer.write_all(format!("{line}\n").as_bytes()).unwrap();
+        assert!(headers(&files.take("c", 1).await[0]).body == line);
+        writer.set_len(0).unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_link_is_not_followed() {
     let files = log("").await;
     files.append("elsewhere", "secret\n");
@@ -153,7 +165,7 @@ fn write_and_rotate(path: PathBuf, stop: &AtomicBool) -> u64 {
     let numbered = |number: u64| path.with_extension(format!("log.{number}"));
     let (mut file, mut next) = (open(), 0);
     let mut write = |file: &mut File| {
-        let text: String = (next..next + 50).map(|number| format!("{number}\n")).collect();
+        let text: String = (next..next + 50).map(|number| format!("<{number}>\n")).collect();
         // Lines are torn, as a buffered writer tears them.
         text.as_bytes().chunks(97).for_each(|part| file.write_all(part).unwrap());
         next += 50;
@@ -178,12 +190,16 @@ fn write_and_rotate(path: PathBuf, stop: &AtomicBool) -> u64 {
 
 pub async fn a_rotating_log_reaches(default: &str) {
     let mut files = log_with("flush_after: 1h", default).await;
-    let bridge = Trigger { rules: vec![send_to("default", "logged")], ..watching(&["lines"]) };
-    files.create_trigger(bridge).await.unwrap();
+    files.create_trigger(watching(&["lines"])).await.unwrap();
     files.until(|status| status.receivers.iter().any(|receiver| receiver.connected)).await;
     let stop = Arc::new(AtomicBool::new(false));
     let (path, stopping) = (files.path(LOG), stop.clone());
     let writer = std::thread::spawn(move || write_and_rotate(path, &stopping));
+    // With no worker, the first crash is sure to find lines that are read and not yet sent.
+    files.until(|status| status.pending > 0).await;
+    files.crash().await;
+    let bridge = Trigger { rules: vec![send_to("default", "logged")], ..watching(&["lines"]) };
+    files.replace(bridge, false).await.unwrap();
     for downtime in [0, 400, 50, 250] {
         files.counted(|counters| counters.succeeded > 500).await;
         files.kill();
@@ -191,20 +207,23 @@ pub async fn a_rotating_log_reaches(default: &str) {
         files.boot().await;
     }
     stop.store(true, Ordering::Relaxed);
-    let mut missing: BTreeSet<u64> = (0..writer.join().unwrap()).collect();
-    let (written, mut arrived) = (missing.len(), 0);
+    let written = writer.join().unwrap();
+    let mut ids: BTreeMap<_, Option<String>> =
+        (0..written).map(|number| (format!("<{number}>"), None)).collect();
     files.create_consumer(consumer("c", "logged")).await.unwrap();
     eventually(async || {
         let taken = files.receive("c", 10_000).await;
-        arrived += taken.len();
-        taken.iter().for_each(|delivery| _ = missing.remove(&body(delivery).parse().unwrap()));
+        for delivery in &taken {
+            let (first, id) = (ids.get_mut(body(delivery)), &headers(delivery).id);
+            let first = first.expect("a torn line arrived").get_or_insert_with(|| id.clone());
+            assert_eq!(first, id, "a line came again under another id");
+        }
         if !taken.is_empty() {
             files.acknowledge(&taken).await.unwrap();
         }
-        missing.is_empty().then_some(())
+        ids.values().all(Option::is_some).then_some(())
     })
     .await;
-    eprintln!("{written} lines were written, and {arrived} arrived");
 }
 
 #[tokio::test]

@@ -26,7 +26,7 @@ use crate::{
     },
 };
 
-const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
+pub const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 /// A listing can miss a file that is being renamed, so one is forgotten only after this.
 const MISSING_LIMIT: Duration = Duration::from_secs(5);
 /// For a track whose inode is known to have other content now.
@@ -113,10 +113,9 @@ impl Follower {
             .files
             .retain(|serial, _| self.tracks.binary_search_by_key(serial, |t| t.serial).is_ok());
         let mut changed = is_new || marks.files.len() != known;
-        for track in &mut self.tracks {
+        for track in &self.tracks {
             let mark = marks.files.entry(track.serial).or_default();
             changed |= std::mem::replace(&mut mark.identity, track.identity) != track.identity;
-            track.rest();
         }
         drop(marks);
         if changed { self.ledger.save() } else { Ok(()) }
@@ -148,7 +147,8 @@ impl Follower {
             }
             track.missed.get_or_insert_with(Instant::now);
         }
-        self.adopt(&dir, strangers, is_new)
+        self.adopt(&dir, strangers, is_new)?;
+        self.tracks.iter_mut().try_for_each(|track| track.rest(self.settings.linger))
     }
 
     /// Oldest first, and the live one last. An empty file has nothing to know it by.
@@ -192,12 +192,14 @@ impl Follower {
             if is_new && (!found.live || self.settings.from_end) {
                 mark.acknowledge(0..stamp.size);
                 mark.anchor = proof_before(&file, stamp.size)?;
+            } else if identity.head.offset > 0 {
+                mark.acknowledge(0..identity.head.offset);
             }
             // Still without its identity, which tells the survey that there is something to save.
             self.ledger.marks.lock().files.insert(serial, mark.clone());
             let (mark, lines) = (Mark { identity, ..mark }, self.settings.lines.clone());
             let mut track = Track::new(serial, &mark, lines, Some((file, stamp)));
-            track.rest();
+            track.rest(self.settings.linger)?;
             self.tracks.push(track);
         }
         self.tracks.sort_by_key(|track| track.serial);

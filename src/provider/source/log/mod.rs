@@ -37,6 +37,9 @@ pub struct Settings {
     pub from_end: bool,
     /// How long an entry that may be incomplete waits for more.
     pub flush_after: Duration,
+    /// How long a rotated file stays open after its last change, in case it is deleted under its
+    /// writer.
+    pub linger: Duration,
     pub poll_interval: Duration,
 }
 

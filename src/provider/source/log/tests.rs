@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::{
     Settings,
-    follower::Follower,
+    follower::{Follower, SURVEY_INTERVAL},
     ledger::{Ledger, Receipt},
 };
 use crate::{
@@ -30,11 +30,16 @@ struct Rig {
     dir: TempDir,
     running: Option<(Follower, Arc<Ledger>)>,
     rotations: u32,
+    linger: Duration,
 }
 
 impl Rig {
     fn new() -> Self {
-        let mut rig = Self { dir: TempDir::new().unwrap(), running: None, rotations: 0 };
+        Self::lingering(Duration::from_secs(3600))
+    }
+
+    fn lingering(linger: Duration) -> Self {
+        let mut rig = Self { dir: TempDir::new().unwrap(), running: None, rotations: 0, linger };
         rig.start();
         rig
     }
@@ -44,7 +49,7 @@ impl Rig {
     }
 
     fn start(&mut self) -> &mut (Follower, Arc<Ledger>) {
-        let dir = self.dir.path();
+        let (dir, linger) = (self.dir.path(), self.linger);
         self.running.get_or_insert_with(|| {
             let settings = Settings {
                 dir: dir.into(),
@@ -53,6 +58,7 @@ impl Rig {
                 lines: Lines::new(4096, None),
                 from_end: false,
                 flush_after: Duration::from_secs(3600),
+                linger,
                 poll_interval: Duration::ZERO,
             };
             let (ledger, is_new) =
@@ -128,6 +134,23 @@ fn a_writer_may_go_on_in_a_renamed_or_deleted_file() {
 }
 
 #[test]
+fn a_file_that_was_deleted_or_renamed_during_a_long_pause_is_read_to_its_end() {
+    for deleted in [true, false] {
+        let mut rig = Rig::lingering(Duration::ZERO);
+        rig.append(0, "a\n");
+        rig.drain();
+        rig.append(0, "b\n");
+        rig.rename();
+        if deleted {
+            fs::remove_file(rig.path(1)).unwrap();
+        }
+        rig.append(0, "c\n");
+        std::thread::sleep(SURVEY_INTERVAL);
+        assert_eq!(rig.drain(), ["b", "c"]);
+    }
+}
+
+#[test]
 fn files_rotated_while_it_was_down_come_in_order() {
     let mut rig = Rig::new();
     rig.append(0, "a\n");
@@ -200,8 +223,11 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn each_line_is_acknowledged_exactly_once_and_keeps_its_id(steps in prop::collection::vec(step(), 0..40)) {
-        let mut rig = Rig::new();
+    fn each_line_is_acknowledged_exactly_once_and_keeps_its_id(
+        steps in prop::collection::vec(step(), 0..40),
+        linger in prop::sample::select(&[0, 3600][..]),
+    ) {
+        let mut rig = Rig::lingering(Duration::from_secs(linger));
         let (mut written, mut acknowledged, mut held) = (Vec::new(), Vec::new(), Vec::new());
         let mut ids = BTreeMap::new();
         let mut write = |rig: &Rig, file| {

@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
+use rustix::{fs::SeekFrom, io::Errno};
 
 use super::ledger::{Identity, Mark, Proof, Receipt, Serial};
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
         Credit,
         source::{
             Item,
-            files::Stamp,
+            files::{Stamp, read_at},
             framing::{Frame, Lines},
         },
     },
@@ -27,9 +28,8 @@ use crate::{
 const BLOCK_BYTES: u64 = 256 << 10;
 /// How much of a file's beginning, and of what was last read, is checked.
 const PROOF_BYTES: u64 = 1024;
-/// How long a rotated file stays open after its last change, in case it is deleted under its
-/// writer.
-const LINGER: Duration = Duration::from_secs(30);
+/// No text begins with so many zero bytes.
+const LEAST_GAP: [u8; 4] = [0; 4];
 
 /// The messages of one read.
 pub struct Batch {
@@ -59,12 +59,14 @@ pub struct Track {
     skips: VecDeque<Range<u64>>,
     /// An earlier run may have delivered what begins before this.
     old_until: u64,
-    grew: Instant,
+    /// When the file was last found to have changed.
+    stirred: Instant,
 }
 
 impl Identity {
     pub fn of(file: &File, stamp: Stamp, live: bool) -> io::Result<Self> {
-        let head = Proof::take(file, 0..PROOF_BYTES)?;
+        let start = first_written(file, stamp)?;
+        let head = Proof::take(file, start..start + PROOF_BYTES)?;
         Ok(Self {
             inode: stamp.inode,
             birth: birth(file)?,
@@ -73,6 +75,26 @@ impl Identity {
             live,
             short: false,
         })
+    }
+}
+
+/// A writer that does not append goes on at its old offset after a truncation, and leaves zeros
+/// before that.
+fn first_written(file: &File, stamp: Stamp) -> io::Result<u64> {
+    if read_at(file, 0, LEAST_GAP.len() as u64)? != LEAST_GAP[..] {
+        return Ok(0);
+    }
+    let mut offset = match rustix::fs::seek(file, SeekFrom::Data(0)) {
+        Err(Errno::NXIO) => stamp.size,
+        found => found?,
+    };
+    loop {
+        let block = read_at(file, offset, BLOCK_BYTES)?;
+        let zeros = block.iter().take_while(|&&byte| byte == 0).count() as u64;
+        offset += zeros;
+        if zeros < BLOCK_BYTES {
+            return Ok(offset);
+        }
     }
 }
 
@@ -103,7 +125,7 @@ impl Track {
             lines,
             tail: mark.anchor,
             skips,
-            grew: Instant::now(),
+            stirred: Instant::now(),
         }
     }
 
@@ -134,7 +156,7 @@ impl Track {
     /// Goes on in `file`: this one opened again, or its copy.
     pub fn resume(&mut self, file: File, stamp: Stamp) -> io::Result<()> {
         (self.identity.inode, self.identity.birth) = (stamp.inode, birth(&file)?);
-        (self.identity.size, self.seen) = (stamp.size, stamp);
+        (self.identity.size, self.seen, self.stirred) = (stamp.size, stamp, Instant::now());
         if self.old_until == u64::MAX {
             self.old_until = stamp.size;
         }
@@ -152,12 +174,34 @@ impl Track {
         self.file.is_none() && self.buffer.is_empty()
     }
 
-    /// Closes a rotated file that has been read and has stopped growing.
-    pub fn rest(&mut self) {
-        let idle = self.seen.is_unchanged_for(LINGER) || self.grew.elapsed() > LINGER;
-        if idle && !self.may_lack_some() && !self.broken && self.buffer.is_empty() {
+    /// Closes a rotated file that has been read to its present end, and has been quiet for `linger`.
+    pub fn rest(&mut self, linger: Duration) -> io::Result<()> {
+        self.look()?;
+        if self.is_quiet_for(linger)
+            && !self.may_lack_some()
+            && !self.broken
+            && self.buffer.is_empty()
+        {
             self.file = None;
         }
+        Ok(())
+    }
+
+    /// Notes what the open file is like now.
+    fn look(&mut self) -> io::Result<()> {
+        if let Some(file) = self.file.as_ref().filter(|_| !self.broken) {
+            let stamp = Stamp::of(file)?;
+            if std::mem::replace(&mut self.seen, stamp) != stamp {
+                self.stirred = Instant::now();
+            }
+            self.identity.size = self.identity.size.max(stamp.size);
+        }
+        Ok(())
+    }
+
+    /// The file's own time may be of another clock, and lie in the future.
+    fn is_quiet_for(&self, length: Duration) -> bool {
+        self.seen.is_unchanged_for(length) || self.stirred.elapsed() >= length
     }
 
     /// Adds entries until the batch is full or the file has no more. `superseded` says that the
@@ -204,9 +248,8 @@ impl Track {
 
     /// Whether what is left at the end of the file should wait no longer.
     fn is_complete(&self, flush_after: Duration, superseded: bool) -> bool {
-        let idle = self.seen.is_unchanged_for(flush_after) || self.grew.elapsed() >= flush_after;
         let has_ended = self.file.is_none() || (superseded && self.buffer.ends_with(b"\n"));
-        !self.broken && (idle || has_ended)
+        !self.broken && (has_ended || self.is_quiet_for(flush_after))
     }
 
     fn skip(&mut self) -> io::Result<()> {
@@ -225,10 +268,9 @@ impl Track {
 
     /// Reads a block, and tells whether there was any.
     fn fill(&mut self) -> io::Result<bool> {
+        self.look()?;
         let Some(file) = self.file.as_ref().filter(|_| !self.broken) else { return Ok(false) };
-        let stamp = Stamp::of(file)?;
-        self.seen = stamp;
-        let (held, wanted) = (self.buffer.len(), stamp.size.saturating_sub(self.position));
+        let (held, wanted) = (self.buffer.len(), self.seen.size.saturating_sub(self.position));
         if wanted == 0 {
             return self.check().map(|()| false);
         }
@@ -236,9 +278,6 @@ impl Track {
         let count = file.read_at(&mut self.buffer[held..], self.position)?;
         let grown = count > 0 && self.advance(self.position + count as u64)?;
         self.buffer.truncate(if grown { held + count } else { held });
-        if grown {
-            (self.identity.size, self.grew) = (stamp.size, Instant::now());
-        }
         Ok(grown)
     }
 
@@ -248,7 +287,7 @@ impl Track {
         let Some(file) = &self.file else { return Ok(false) };
         let (tail, mut head) = (proof_before(file, end)?, self.identity.head);
         if head.size < PROOF_BYTES {
-            head = Proof::take(file, 0..PROOF_BYTES)?;
+            head = Proof::take(file, head.offset..head.offset + PROOF_BYTES)?;
         }
         self.check()?;
         if !self.broken {
