@@ -155,6 +155,10 @@ impl Database {
         notifications.boxed()
     }
 
+    pub fn close_idle(&self) {
+        self.pool.retain(|_, _| false);
+    }
+
     pub fn close(&self) {
         self.pool.close();
     }
@@ -170,7 +174,7 @@ impl Database {
 
     fn silent(&self, action: &str) -> Error {
         // The idle connections went the same way, and each would take as long to show it.
-        self.pool.retain(|_, _| false);
+        self.close_idle();
         self.failed(action, format_args!("no answer within {PATIENCE:?}"))
     }
 

@@ -65,7 +65,7 @@ pub fn open(url: &Url, wanted: &ConnectionConfig, site: Site) -> Result<Arc<dyn 
         Reason::BrokerUnavailable,
         OPTIONS,
     )?;
-    let outbox =
-        Outbox { database, tables, lease: settings.lease, poll_interval, site: site.clone() };
+    let (lease, in_use) = (settings.lease, Default::default());
+    let outbox = Outbox { database, tables, lease, poll_interval, site: site.clone(), in_use };
     Ok(source::provider(outbox, site))
 }

@@ -195,6 +195,25 @@ async fn rows_keep_their_order_through_a_crash_and_go_back_free_of_charge() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
+async fn a_disabled_receiver_keeps_no_connection_to_the_database() {
+    let shop = Shop::new("body text").await;
+    let connected =
+        "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'triggerd')";
+    let until_connected = async |wanted: bool| {
+        let now = async || shop.client.query_one(connected, &[]).await.unwrap().get::<_, bool>(0);
+        eventually(async || (now().await == wanted).then_some(())).await;
+    };
+    let rig = shop.replica().await;
+    until_connected(true).await;
+    rig.disable().await;
+    until_connected(false).await;
+    let request = GetDestinationRequest { connection: "shop".into(), destination: "outbox".into() };
+    rig.destinations().get_destination(request).await.unwrap();
+    until_connected(false).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn only_configured_tables_are_read_and_a_wrong_one_shows_its_fault() {
     const ODD: &str = r#""Odd"";--""#;
     let shop = Shop::new("body text").await;

@@ -7,7 +7,11 @@
 mod row;
 mod table;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use prost::Message as _;
@@ -36,7 +40,11 @@ pub struct Outbox {
     pub lease: Duration,
     pub poll_interval: Duration,
     pub site: Site,
+    pub in_use: parking_lot::Mutex<Weak<InUse>>,
 }
+
+/// The database's connections close when nobody has this.
+pub struct InUse(Database);
 
 pub struct Reader {
     leases: Arc<Leases>,
@@ -48,6 +56,7 @@ pub struct Reader {
     claim_rows: parking_lot::Mutex<usize>,
     lost: watch::Receiver<Option<Error>>,
     _renewing: AbortOnDropHandle<()>,
+    _in_use: Arc<InUse>,
 }
 
 struct Leases {
@@ -60,7 +69,20 @@ struct Leases {
     held: Mutex<BTreeSet<i64>>,
 }
 
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.close_idle();
+    }
+}
+
 impl Outbox {
+    fn keep_connected(&self) -> Arc<InUse> {
+        let mut known = self.in_use.lock();
+        let in_use = known.upgrade().unwrap_or_else(|| Arc::new(InUse(self.database.clone())));
+        *known = Arc::downgrade(&in_use);
+        in_use
+    }
+
     fn table(&self, destination: &Destination) -> Result<&Table> {
         self.tables.iter().find(|table| table.name == destination.as_str()).ok_or_else(|| {
             let known: Vec<_> = self.tables.iter().map(|table| &*table.name).collect();
@@ -97,7 +119,7 @@ impl Source for Outbox {
     }
 
     async fn open(&self, destination: &Destination) -> Result<Reader> {
-        let table = self.table(destination)?;
+        let (table, in_use) = (self.table(destination)?, self.keep_connected());
         let server = self.server_name(destination).await?;
         let leases = Arc::new(Leases {
             database: self.database.clone(),
@@ -120,10 +142,12 @@ impl Source for Outbox {
             claim_rows: FIRST_CLAIM_ROWS.into(),
             lost,
             _renewing: AbortOnDropHandle::new(renewing),
+            _in_use: in_use,
         })
     }
 
     async fn depth(&self, destination: &Destination) -> Result<Option<u64>> {
+        let _in_use = self.keep_connected();
         let count = self.table(destination)?.statements(&self.database).await?.count;
         let counting = self.database.run("count rows", |session| async move {
             session.query_one(&count, &[]).await?.try_get::<_, i64>(0)
