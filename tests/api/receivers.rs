@@ -9,7 +9,7 @@ use triggerd::proto::{
 use crate::{
     cli::{Shell, line_with},
     harness::*,
-    trigger_rig::{NAME, Rig, SERVICE, fail, plain, retries, source, text, work},
+    trigger_rig::{NAME, Rig, SERVICE, fail, plain, retries, send_to, source, text, work},
 };
 
 pub const RECEIVER: &str = "triggers/shop:orders/in";
@@ -82,6 +82,14 @@ async fn receivers_are_listed_in_pages_with_what_they_feed() {
     assert!(topic.name.starts_with("triggers/shop:orders/topic://news#"), "{}", topic.name);
     let link = queue.link.clone();
     assert_eq!(list(ListReceiversRequest { link, ..Default::default() }).await.receivers.len(), 2);
+}
+
+#[tokio::test]
+async fn the_capacity_of_a_rule_with_a_destination_is_a_whole_send() {
+    let rig = Rig::new(Trigger { rules: vec![send_to("", "out")], ..plain() }).await;
+    let request = GetReceiverRequest { name: RECEIVER.into() };
+    let receiver = rig.receivers().get_receiver(request).await.unwrap().into_inner();
+    assert_eq!((receiver.capacity, receiver.partition), (1000, 1000));
 }
 
 #[tokio::test]

@@ -102,7 +102,7 @@ impl Engine {
             let inlet = kept.unwrap_or_else(|| self.open(subscription, origin));
             let receiver = &inlet.feed.receiver;
             receiver.tune(plan.tuning);
-            receiver.set_share(self.share(plan.concurrency * plan.batch_size, count));
+            receiver.set_share(self.share(self.capacity(plan.concurrency), count));
             receiver.restrain(self.restraint());
             if self.record.halt.is_some() {
                 receiver.give_back();
@@ -130,6 +130,11 @@ impl Engine {
         }
         let level = if self.record.disabled { Level::Disabled } else { Level::Paused };
         self.record.cause().map(|cause| Restraint::new(level, format!("its trigger: {cause}")))
+    }
+
+    /// How many jobs run at once, in invocations or in one send.
+    fn capacity(&self, concurrency: usize) -> usize {
+        (concurrency * self.plan.batch_size).max(self.plan.send_batch)
     }
 
     /// How many jobs the trigger holds at most, and how many of them one of its `sources` may give.
@@ -211,7 +216,7 @@ impl Engine {
 
     /// Takes what there is room for, a fair share from each source, and tells whether it took any.
     pub(super) fn take_in(&mut self) -> bool {
-        let capacity = (self.concurrency() * self.plan.batch_size).max(self.plan.send_batch);
+        let capacity = self.capacity(self.concurrency());
         let mut room = self.room(capacity);
         let (count, before) = (self.inlets.len(), self.held);
         let partition = self.share(capacity, count + self.resting.len()).partition;
