@@ -3,7 +3,10 @@
 use std::{
     collections::{HashMap, VecDeque},
     ops::Range,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use async_stream::try_stream;
@@ -35,12 +38,15 @@ pub(super) struct Entry {
     original: Box<dyn Original>,
     /// The checksums that readers have passed, a chunk or more apart, so that one can resume there.
     milestones: Mutex<Vec<Extent>>,
+    /// A reader has found that the body is no longer what was lent.
+    changed: AtomicBool,
 }
 
 /// While this exists, its body can be opened.
 pub struct Lent {
     originals: Originals,
     name: String,
+    entry: Arc<Entry>,
 }
 
 impl Manifest {
@@ -57,10 +63,16 @@ impl Manifest {
 }
 
 impl Bodies {
+    /// Takes the place of an earlier loan of the same body.
     pub fn lend(&self, manifest: &Manifest, original: impl Original) -> Lent {
-        let entry = Entry { original: Box::new(original), milestones: Mutex::default() };
-        self.originals.lock().insert(manifest.body.clone(), Arc::new(entry));
-        Lent { originals: self.originals.clone(), name: manifest.body.clone() }
+        let (milestones, changed) = Default::default();
+        let entry = Arc::new(Entry { original: Box::new(original), milestones, changed });
+        self.originals.lock().insert(manifest.body.clone(), entry.clone());
+        Lent { originals: self.originals.clone(), name: manifest.body.clone(), entry }
+    }
+
+    pub(super) fn has_changed(&self, lent: &Manifest) -> bool {
+        self.originals.lock().get(&lent.body).is_some_and(|entry| entry.changed.load(Relaxed))
     }
 
     /// Copies a lent body into the store, for a message that must outlive the loan. If the body is
@@ -85,7 +97,10 @@ impl Bodies {
 
 impl Drop for Lent {
     fn drop(&mut self) {
-        self.originals.lock().remove(&self.name);
+        let mut originals = self.originals.lock();
+        if originals.get(&self.name).is_some_and(|entry| Arc::ptr_eq(entry, &self.entry)) {
+            originals.remove(&self.name);
+        }
     }
 }
 
@@ -114,7 +129,10 @@ impl InPlace {
         self.read_ahead(charge);
         let Some((_, read)) = self.reads.front_mut() else { return Ok(None) };
         let read = read.await.unwrap_or_else(|_| Err(Error::shutting_down()));
-        let data = read.inspect_err(|_| self.reads.clear())?;
+        let data = read.inspect_err(|cause| {
+            self.entry.changed.fetch_or(cause.reason() == Reason::UploadAborted, Relaxed);
+            self.reads.clear();
+        })?;
         self.reads.pop_front();
         self.done = self.done.followed_by(&data);
         let mut milestones = self.entry.milestones.lock();

@@ -131,10 +131,11 @@ impl Bodies {
         BodyHold(key_in(manifest).ok().map(|body| self.holds.pin_delivered(body)))
     }
 
-    /// Whether this is the body of a live upload that was abandoned or failed its checksum.
+    /// Whether this is the body of a live upload that was abandoned or failed its checksum, or a
+    /// lent one that a reader has found changed.
     pub async fn is_aborted(&self, manifest: &Manifest) -> bool {
         if manifest.size.is_some() {
-            return false;
+            return manifest.is_in_place() && self.has_changed(manifest);
         }
         let asking = async { self.progress(&self.holds.pin(self.key_of(manifest).await?)).await };
         let progress = tokio::time::timeout(ABORT_CHECK_LIMIT, asking).await;

@@ -289,7 +289,7 @@ impl Session<'_> {
     }
 
     /// Notes leases and stored bodies, and acknowledges what is not for the taker at all: what a
-    /// local selector refuses, and live uploads that were aborted.
+    /// local selector refuses, live uploads that were aborted, and files that have changed.
     async fn track(&self, mut fetched: Vec<Held>) -> Vec<Held> {
         let (options, capabilities) = (&self.shared.options, self.shared.capabilities);
         let selector = options.subscription.selector.as_ref().filter(|_| !capabilities.selectors);
@@ -297,8 +297,8 @@ impl Session<'_> {
         for Held { ticket, message, .. } in &fetched {
             let stored = options.connection.bodies.as_ref().zip(Manifest::of(message));
             let aborted = match &stored {
-                Some((bodies, live @ Manifest { size: None, .. })) => bodies.is_aborted(live).await,
-                _ => false,
+                Some((bodies, manifest)) => bodies.is_aborted(manifest).await,
+                None => false,
             };
             if aborted || !selects(selector, message) {
                 void.push(ticket.tag);

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tonic::Code;
 use triggerd::{message::Value, proto::*};
 
@@ -14,7 +15,7 @@ use crate::{
     clients::*,
     harness::*,
     source_rig::*,
-    trigger_rig::{NAME, fail, send_to, work},
+    trigger_rig::{NAME, SERVICE, fail, send_to, work},
 };
 
 const LARGE: usize = 24 * MIB + 345;
@@ -140,6 +141,20 @@ async fn a_file_that_a_crash_left_aside_comes_back() {
 }
 
 #[tokio::test]
+async fn an_acknowledged_file_that_a_crash_left_aside_does_not_come_again() {
+    let mut files = inbox("").await;
+    files.put("a", "data");
+    files.consume("c", "*").await;
+    files.acknowledge(&files.take("c", 1).await).await.unwrap();
+    files.kill();
+    fs::rename(files.path("done/a"), files.path(".triggerd/a")).unwrap();
+    files.put("b", "later");
+    files.boot().await;
+    assert_eq!(names(&files.take("c", 1).await), ["b"]);
+    assert_eq!(contents(&files, "done"), ["data"]);
+}
+
+#[tokio::test]
 async fn links_pipes_and_patterns_lead_nowhere_else() {
     let (files, outside) = (inbox("").await, tempfile::tempdir().unwrap());
     fs::write(outside.path().join("secret"), "secret").unwrap();
@@ -215,19 +230,58 @@ async fn a_large_file_that_changes_under_its_reader_is_aborted_and_comes_again()
 }
 
 #[tokio::test]
+async fn a_rule_sends_the_new_version_of_a_large_file_that_changed_while_held() {
+    let (files, data) = (inbox("delete: true").await, noise(4 * MIB));
+    files.put("big", &data[..4 * MIB - 9]);
+    files.create_trigger(watching(&["*"])).await.unwrap();
+    files.until(|status| status.pending == 1).await;
+    files.append("big", &data[4 * MIB - 9..]);
+    let bridge = Trigger { rules: vec![send_to("default", "filed")], ..watching(&["*"]) };
+    files.replace(bridge, false).await.unwrap();
+    eventually(async || (!files.path("big").exists()).then_some(())).await;
+    assert_eq!(files.depth("filed").await, 1);
+    files.create_consumer(consumer("c", "filed")).await.unwrap();
+    Download::open(&files, held(&files.next_delivery("c").await)).await.expect(&data).await;
+}
+
+/// The size of the only dead letter's frames. Its body must be readable.
+async fn read_dead_letter(files: &Files) -> usize {
+    let message_id = files.dead_letter(DeadLetterReason::FatalError).await.message.unwrap().id;
+    let request = ReadDeadLetterRequest { trigger: NAME.into(), message_id, ..Default::default() };
+    let mut frames = files.triggers().read_dead_letter(request).await.unwrap().into_inner();
+    let mut size = 0;
+    while let Some(frame) = frames.message().await.unwrap() {
+        size += prost::Message::encoded_len(&frame);
+    }
+    size
+}
+
+#[tokio::test]
+async fn a_large_dead_letter_has_its_body_though_the_directory_failed_meanwhile() {
+    let files = inbox("").await;
+    files.put("big", noise(4 * MIB));
+    files.create_trigger(Trigger { max_concurrency: 2, ..watching(&["*"]) }).await.unwrap();
+    let mut worker = files.worker(&[SERVICE], 2).await;
+    let running = worker.next().await;
+    // A file takes the place of `done` in one step, before the server can make it anew.
+    files.put(".file", "");
+    renameat_with(CWD, files.path(".file"), CWD, files.path("done"), RenameFlags::EXCHANGE)
+        .unwrap();
+    files.await_receiver(RECEIVER, ReceiverState::Retrying).await;
+    worker.answer(&running, OutcomeKind::FatalError);
+    assert!(read_dead_letter(&files).await > 4 * MIB);
+}
+
+#[tokio::test]
 async fn a_large_dead_letter_outlives_its_file() {
     let (mut files, data) = (inbox("delete: true").await, noise(4 * MIB));
     files.put("big", &data);
     files.create_trigger(watching(&["*"])).await.unwrap();
     let mut worker = files.attach().await;
     fail(&mut worker, OutcomeKind::FatalError, "no").await;
-    let letter = files.dead_letter(DeadLetterReason::FatalError).await;
     eventually(async || (!files.path("big").exists()).then_some(())).await;
     files.crash().await;
-    let message_id = letter.message.unwrap().id;
-    let request = ReadDeadLetterRequest { trigger: NAME.into(), message_id, ..Default::default() };
-    let mut frames = files.triggers().read_dead_letter(request).await.unwrap().into_inner();
-    while frames.message().await.unwrap().is_some() {}
+    assert!(read_dead_letter(&files).await > data.len());
     assert_eq!(files.replay(DeadLetterReason::Unspecified).await, 1);
     let mut worker = files.attach().await;
     let replayed = worker.next().await;

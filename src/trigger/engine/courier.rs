@@ -21,7 +21,7 @@ pub enum Fate {
     Confirmed,
     /// Trying again cannot help.
     Refused(Cause),
-    /// It is a live upload that its sender gave up.
+    /// It is a live upload that its sender gave up, or a file that has changed.
     Aborted,
     /// It may have arrived.
     Unknown,

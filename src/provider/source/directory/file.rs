@@ -6,6 +6,7 @@ use std::{
     io,
     ops::Range,
     os::unix::ffi::OsStrExt,
+    path::PathBuf,
     sync::Weak,
 };
 
@@ -25,6 +26,8 @@ use crate::{
 /// A file too large for a message, read where it lies. It holds nothing open between reads.
 pub struct LargeFile {
     pub folder: Weak<Folder>,
+    /// The folder's, for once that is closed.
+    pub path: PathBuf,
     pub name: OsString,
     pub stamp: Stamp,
 }
@@ -67,13 +70,23 @@ fn read(file: &File, stamp: Stamp, range: Range<u64>) -> io::Result<Option<Bytes
     }
 }
 
+impl LargeFile {
+    fn open(&self) -> io::Result<Option<(File, Stamp)>> {
+        let open = |dir: &Dir| dir.open_file(&self.name, self.stamp.inode);
+        match self.folder.upgrade() {
+            Some(folder) => open(&folder.dir),
+            None => match Dir::open(&self.path) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+                dir => open(&dir?),
+            },
+        }
+    }
+}
+
 impl Original for LargeFile {
     fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        let folder = self.folder.upgrade().ok_or_else(|| {
-            Reason::BrokerUnavailable.because("the directory is closed; receive the file again")
-        })?;
         let failed = |cause| Error::io(Reason::BrokerUnavailable, "read the file", &cause);
-        let file = folder.dir.open_file(&self.name, self.stamp.inode).map_err(failed)?;
+        let file = self.open().map_err(failed)?;
         let data = file.map_or(Ok(None), |(file, _)| read(&file, self.stamp, range));
         data.map_err(failed)?.ok_or_else(|| {
             let message = "the file changed or was removed; drop what you read, and it comes again \

@@ -1,7 +1,7 @@
 //! Taking one pattern's files, and disposing of them.
 
 use std::{
-    collections::HashSet,
+    collections::{HashSet, VecDeque},
     ffi::OsString,
     io,
     sync::{
@@ -38,6 +38,11 @@ const MAX_LINE: usize = 50_000;
 /// Keeps a large directory's scans to a small part of the time.
 const REST_FOR_EACH_NAME: Duration = Duration::from_micros(20);
 const MAX_REPORTED: usize = 1000;
+const MAX_LAPSED: usize = 10_000;
+
+/// The latest loans that were unsettled when their intake closed. A trigger may still make a dead
+/// letter or a join part of one, and would then take the file for a duplicate when it comes again.
+pub type Lapsed = Arc<Mutex<VecDeque<Lent>>>;
 
 pub struct Intake(Arc<Shared>);
 
@@ -46,6 +51,7 @@ struct Shared {
     pattern: Pattern,
     settings: Settings,
     bodies: Arc<Bodies>,
+    lapsed: Lapsed,
     /// In nanoseconds. A file that changed later cannot have been delivered before.
     opened: i128,
     line: Mutex<Line>,
@@ -58,13 +64,13 @@ struct Shared {
 struct Line {
     waiting: std::vec::IntoIter<Place>,
     next_scan: Instant,
-    /// The files that may not be read. Each is reported once.
+    /// The files that may not be read or removed. Each is reported once.
     unreadable: HashSet<OsString>,
 }
 
 pub struct Receipt {
     /// Before the claim, so that it ends before the file can be lent again.
-    _lent: Option<Lent>,
+    lent: Option<Lent>,
     claim: Claim,
     stamp: Stamp,
 }
@@ -75,6 +81,7 @@ impl Intake {
         pattern: Pattern,
         settings: Settings,
         bodies: Arc<Bodies>,
+        lapsed: Lapsed,
     ) -> Self {
         let (waiting, unreadable) = Default::default();
         Self(Arc::new(Shared {
@@ -82,6 +89,7 @@ impl Intake {
             pattern,
             settings,
             bodies,
+            lapsed,
             opened: i128::from(time::now_millis()) * 1_000_000,
             line: Mutex::new(Line { waiting, next_scan: Instant::now(), unreadable }),
             stayed: AtomicU64::new(0),
@@ -113,7 +121,8 @@ impl Shared {
                 Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
                     if line.unreadable.len() < MAX_REPORTED && line.unreadable.insert(name.clone())
                     {
-                        tracing::warn!(file = ?dir.join(name), "may not read this file; it stays");
+                        let file = dir.join(name);
+                        tracing::warn!(?file, "may not read or remove this file; it stays");
                     }
                 }
                 Err(cause) => return Err(failure("read", &dir.join(name), &cause)),
@@ -147,17 +156,19 @@ impl Shared {
         let (dir, quiet_time) = (&self.folder.dir, self.settings.quiet_time);
         let stamp = dir.stamp(&claim.name)?.filter(|stamp| stamp.is_unchanged_for(quiet_time));
         let Some(stamp) = stamp else { return Ok(None) };
+        self.folder.check_removable(&claim.name)?;
         let Some(message) = file::message(dir, &claim.name, stamp)? else { return Ok(None) };
         let lent = Manifest::of(&message).map(|manifest| {
             let (folder, name) = (Arc::downgrade(&self.folder), claim.name.clone());
-            self.bodies.lend(&manifest, LargeFile { folder, name, stamp })
+            self.bodies.lend(&manifest, LargeFile { folder, path: dir.path.clone(), name, stamp })
         });
         let delivery_count = (stamp.changed > self.opened).into();
-        Ok(Some(Item { message, delivery_count, receipt: Receipt { _lent: lent, claim, stamp } }))
+        Ok(Some(Item { message, delivery_count, receipt: Receipt { lent, claim, stamp } }))
     }
 
     fn acknowledge(&self, receipts: Vec<Receipt>) -> Result<()> {
         let (folder, dir) = (&self.folder, &self.folder.dir.path);
+        let disposal = folder.begin_disposal(receipts.iter().map(|receipt| receipt.stamp));
         // One that fails must not leave the others to be processed again.
         let mut result = Ok(());
         for receipt in receipts {
@@ -171,6 +182,7 @@ impl Shared {
                 Err(cause) => result = Err(failure("take away", &dir.join(name), &cause)),
             }
         }
+        drop(disposal);
         folder.sync().map_err(|cause| failure("sync", dir, &cause)).and(result)
     }
 }
@@ -196,5 +208,13 @@ impl Tap for Intake {
 
     fn is_exhausted(&self) -> bool {
         self.0.settings.once && self.0.clear_at.load(SeqCst) == self.0.stayed.load(SeqCst)
+    }
+
+    async fn close(&self, unsettled: Vec<Item<Receipt>>) {
+        let mut lapsed = self.0.lapsed.lock();
+        // The oldest last, since they are the ones that a trigger has in hand.
+        lapsed.extend(unsettled.into_iter().rev().filter_map(|item| item.receipt.lent));
+        let excess = lapsed.len().saturating_sub(MAX_LAPSED);
+        lapsed.drain(..excess);
     }
 }

@@ -22,7 +22,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use self::{
     folder::Folder,
-    intake::Intake,
+    intake::{Intake, Lapsed},
     scan::{Pattern, Place},
 };
 use super::{
@@ -54,11 +54,12 @@ pub struct Directory {
     bodies: Arc<Bodies>,
     /// Shared by the patterns that are open.
     folder: Arc<Mutex<Weak<Folder>>>,
+    lapsed: Lapsed,
 }
 
 impl Directory {
     pub fn new(settings: Settings, bodies: Arc<Bodies>) -> Self {
-        Self { settings, bodies, folder: Arc::default() }
+        Self { settings, bodies, folder: Arc::default(), lapsed: Arc::default() }
     }
 
     /// Runs `work` on the directory without taking it from another server.
@@ -89,7 +90,7 @@ impl Source for Directory {
     async fn open(&self, destination: &Destination) -> Result<Intake> {
         let pattern = Pattern::new(destination, &self.settings.ignored)?;
         let (settings, bodies) = (self.settings.clone(), self.bodies.clone());
-        let shared = self.folder.clone();
+        let (shared, lapsed) = (self.folder.clone(), self.lapsed.clone());
         blocking(move || {
             let mut shared = shared.lock();
             let folder = match shared.upgrade().filter(|folder| folder.is_current()) {
@@ -97,7 +98,7 @@ impl Source for Directory {
                 None => Arc::new(Folder::open(&settings.path, settings.move_to.as_deref())?),
             };
             *shared = Arc::downgrade(&folder);
-            Ok(Intake::new(folder, pattern, settings, bodies))
+            Ok(Intake::new(folder, pattern, settings, bodies, lapsed))
         })
         .await
     }
@@ -122,8 +123,8 @@ impl Source for Directory {
                     page.next = Some(token_of(&place));
                     break;
                 };
-                let Some(stamp) = dir.stamp(&place.1)? else { continue };
-                let shown = file::message(dir, &place.1, stamp)?;
+                let show = |stamp| file::message(dir, &place.1, stamp);
+                let shown = dir.stamp(&place.1)?.map_or(Ok(None), show)?;
                 left = credit.after(shown.as_ref().map_or(0, |message| message.weight()));
                 page.messages.extend(shown.map(|message| Browsed { message, delivery_count: 0 }));
             }
