@@ -96,13 +96,13 @@ SCENES = {
         """,
         results=("triggerd trigger get ship",),
     ),
-    "docs/listener.md": Scene(
+    "docs/source-listener.md": Scene(
         samples=(CONFIG,),
         waits={"printf": has("ss --listening --tcp --numeric", ":5140")},
         results=(arrives("lines", "two"),),
     ),
     "docs/load-testing.md": Scene(folders=("examples",), given="triggerd send ghz --body 1"),
-    "docs/outbox.md": Scene(samples=(CONFIG,)),
+    "docs/source-outbox.md": Scene(samples=(CONFIG,)),
     "docs/receivers.md": Scene(
         given="triggerd trigger create orders --source in --service billing",
         results=(has("triggerd receiver list", "paused"),),

@@ -79,7 +79,7 @@ fn only(invocation: &Invocation) -> &Message {
 #[ignore = "needs PostgreSQL"]
 async fn the_documented_table_gives_headers_and_loses_a_row_only_on_acknowledgement() {
     let shop = Shop::new("body text").await;
-    let page = include_str!("../../../docs/outbox.md");
+    let page = include_str!("../../../docs/source-outbox.md");
     let documented = page.split("```sql").nth(1).unwrap().split("```").next().unwrap();
     shop.run(&format!("DROP TABLE outbox; {documented}")).await;
     shop.run(
