@@ -95,7 +95,7 @@ async fn a_setting_that_a_source_cannot_honour_stops_the_server() {
     server.terminate().await;
     for (settings, expected) in [
         ("heartbeat: {}", "either interval or cron"),
-        ("heartbeat: {every: 1s}", "every"),
+        ("heartbeat: {every: 1s}", "unknown key"),
         ("heartbeat: {cron: '0 0 30 2 *'}", "connections.c.heartbeat.cron"),
         ("heartbeat: {cron: '* * * * *', time_zone: Mars/Olympus}", "line 1"),
         ("heartbeat: {interval: 1s}, forward: {}", "connections.c.forward"),

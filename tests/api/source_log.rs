@@ -151,7 +151,7 @@ async fn wrong_settings_stop_the_server() {
         ("url: 'log:///a', log: {max_entry_size: 1GiB}", "c.log.max_entry_size"),
         ("url: 'log:///a', directory: {}", "c.directory"),
         ("url: 'file:///a', directory: {delete: true, move_to: b}", "c.directory.delete"),
-        ("url: 'file:///a', directory: {recursive: true}", "recursive"),
+        ("url: 'file:///a', directory: {recursive: true}", "unknown key"),
     ] {
         let said = complaint(&server, &format!("connections: {{c: {{{connection}}}}}"));
         assert!(said.contains(expected), "{connection}: {said}");
