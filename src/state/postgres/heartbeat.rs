@@ -38,7 +38,8 @@ const NEWS: &str = "
     FROM schema_version, counters";
 const PEERS: &str =
     "SELECT term, beat, lease_millis, services, unfit FROM replicas WHERE term <> $1 ORDER BY term";
-const REMOVE: &str = "DELETE FROM replicas WHERE term = $1 AND coalesce(beat = $2, true)";
+const REMOVE: &str =
+    "DELETE FROM replicas WHERE term = $1 AND coalesce(beat = $2, true) RETURNING 1";
 const FREE: &str =
     "DELETE FROM claims WHERE term = $1 AND NOT EXISTS (SELECT FROM replicas WHERE term = $1)";
 
@@ -74,7 +75,9 @@ impl Heartbeat {
                 Err(cause) => self.note_trouble(cause),
             }
             sleep(LEAST_PAUSE).await;
-            let _ = timeout(self.lease / BEATS_IN_A_LEASE, self.inner.beat_soon.notified()).await;
+            // A silence counts only if it is watched closely enough for that replica's lease.
+            let lease = self.peers.leases().fold(self.lease, Duration::min);
+            let _ = timeout(lease / BEATS_IN_A_LEASE, self.inner.beat_soon.notified()).await;
         }
     }
 
@@ -156,8 +159,8 @@ fn peer(row: &Row) -> Result<(Beat, Arc<Offer>), tokio_postgres::Error> {
 }
 
 impl Inner {
-    /// Ends a term with its claims, unless it has had a beat since `last_beat`.
-    pub(super) async fn remove_replica(&self, term: Term, last_beat: Option<i64>) -> Result<()> {
+    /// Ends a term with its claims, unless it has had a beat since `last_beat`. Tells whether it did.
+    pub(super) async fn remove_replica(&self, term: Term, last_beat: Option<i64>) -> Result<bool> {
         let steps: &[Step] = &[
             ("BEGIN", vec![]),
             (REMOVE, vec![&term, &last_beat]),
@@ -166,7 +169,7 @@ impl Inner {
             ("COMMIT", vec![]),
         ];
         let removing = |session| async move { pipeline(&session, steps).await };
-        self.database.run("remove a replica", removing).await.map(drop)
+        Ok(!self.database.run("remove a replica", removing).await?[1].is_empty())
     }
 
     async fn bury(&self, mut dead: watch::Receiver<Vec<Beat>>) -> Infallible {
@@ -175,7 +178,7 @@ impl Inner {
             let beats = dead.borrow_and_update().clone();
             for Beat { term, count, lease } in beats {
                 // After a failure, the next heartbeat finds it again.
-                if self.remove_replica(term, Some(count)).await.is_ok() {
+                if self.remove_replica(term, Some(count)).await.unwrap_or(false) {
                     tracing::warn!(
                         ?lease,
                         "a replica was silent for its lease; taking over its work"

@@ -22,6 +22,7 @@ mod group;
 mod heartbeat;
 mod peers;
 mod reads;
+mod revisions;
 mod schema;
 mod sharing;
 mod sql;
@@ -42,6 +43,7 @@ use tokio_postgres::Row;
 
 use self::{
     heartbeat::Heartbeat,
+    revisions::Known,
     sql::{Step, pipeline},
     writer::{Commit, Request, Writer},
 };
@@ -60,14 +62,22 @@ const MAX_SCHEMA_BYTES: usize = 63;
 /// How long the start waits to hear from PostgreSQL.
 const FIRST_ATTEMPT: Duration = Duration::from_secs(5);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-const SWEEP: &str = "
+const SWEEP_HISTORY: &str = "
     DELETE FROM history WHERE id = ANY(ARRAY(
         SELECT id FROM history WHERE expires <= $1 LIMIT 5000 FOR UPDATE SKIP LOCKED
+    )) RETURNING 1";
+/// The latest stay, since a change that is under way may depend on finding them.
+const SWEEP_REMOVED: &str = "
+    DELETE FROM definitions WHERE revision = ANY(ARRAY(
+        SELECT revision FROM definitions
+        WHERE value IS NULL AND revision < (SELECT min(followed) - 1000 FROM replicas)
+        LIMIT 5000 FOR UPDATE SKIP LOCKED
     )) RETURNING 1";
 
 /// One replica's way to the state.
 pub struct Postgres {
     inner: Arc<Inner>,
+    known: Mutex<Known>,
     tasks: Mutex<Option<JoinSet<()>>>,
 }
 
@@ -135,7 +145,7 @@ impl Postgres {
         let trouble = standing.borrow().trouble.clone();
         match trouble {
             Some(cause) if !cause.reason().is_transient() => Err(cause),
-            _ => Ok(Self { inner, tasks: Mutex::new(Some(tasks)) }),
+            _ => Ok(Self { inner, known: Mutex::default(), tasks: Mutex::new(Some(tasks)) }),
         }
     }
 
@@ -151,6 +161,12 @@ impl Inner {
     async fn query(&self, action: &str, step: Step<'_>) -> Result<Vec<Row>> {
         let querying = |session| async move { pipeline(&session, &[step]).await };
         Ok(self.database.run(action, querying).await?.pop().unwrap_or_default())
+    }
+
+    /// Repeats a statement until it returns no row.
+    async fn exhaust(&self, action: &str, step: Step<'_>) -> Result<()> {
+        while !self.query(action, step.clone()).await?.is_empty() {}
+        Ok(())
     }
 
     /// Waits until this replica has a term, and the store answers.
@@ -190,10 +206,10 @@ impl Inner {
         }
     }
 
-    /// Removes the history that has expired by `now`.
+    /// Removes the history that has expired by `now`, and the rows of removed definitions.
     async fn sweep(&self, now: i64) -> Result<()> {
-        while !self.query("sweep the history", (SWEEP, vec![&now])).await?.is_empty() {}
-        Ok(())
+        self.exhaust("sweep the history", (SWEEP_HISTORY, vec![&now])).await?;
+        self.exhaust("sweep the definitions", (SWEEP_REMOVED, vec![])).await
     }
 }
 

@@ -25,6 +25,10 @@ pub struct Peers {
 }
 
 impl Peers {
+    pub fn leases(&self) -> impl Iterator<Item = Duration> {
+        self.known.values().map(|(beat, _)| beat.lease)
+    }
+
     /// Takes the others' present beats, and returns those of the dead.
     pub fn handle_look(&mut self, beats: &[Beat], now: Instant) -> Vec<Beat> {
         let gap = self.last_look.replace(now).map_or(Duration::ZERO, |last| now - last);

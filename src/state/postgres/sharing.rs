@@ -11,13 +11,13 @@ use tokio::{
 use tokio_postgres::Row;
 
 use super::{
-    Postgres, damaged,
+    Postgres,
     reads::column,
-    sql::{self, DEFINE, KINDS, Step},
+    revisions::value,
+    sql::{self, DEFINE, Step},
     writer::{Keys, Request},
 };
 use crate::{
-    backoff,
     error::{Confirmation, Reason, Result},
     state::{Change, Claim, Key, Kind, Offer, Revised, Revision, Shared, Standing, Term},
 };
@@ -29,23 +29,10 @@ const PEERS_POLL: Duration = Duration::from_millis(10);
 
 const DEFINITION: &str =
     "SELECT value, revision FROM definitions WHERE kind = $1 AND name = $2 AND value IS NOT NULL";
-const REVISIONS: &str = "
-    SELECT kind, name, value, revision FROM definitions
-    WHERE revision > $1 ORDER BY revision LIMIT 100";
 const LATEST: &str = "SELECT revision FROM definitions ORDER BY revision DESC LIMIT 1";
 const DECLARE: &str = "UPDATE replicas SET declared = $2 WHERE term = $1 RETURNING 1";
 const DECLARED: &str = "SELECT declared FROM replicas WHERE term <> $1";
 const LAGGARDS: &str = "SELECT 1 FROM replicas WHERE followed < $1 AND term <> $2 LIMIT 1";
-
-fn value(row: &Row, index: usize) -> Result<Option<Bytes>> {
-    Ok(column::<Option<Vec<u8>>>(row, index)?.map(Bytes::from))
-}
-
-fn revised(row: &Row) -> Result<Revised> {
-    let kind = KINDS.get(column::<i16>(row, 0)? as usize);
-    let kind = *kind.ok_or_else(|| damaged("a definition is of no known kind"))?;
-    Ok(Revised { kind, name: column(row, 1)?, value: value(row, 2)?, revision: column(row, 3)? })
-}
 
 impl Postgres {
     async fn follow_to(&self, revision: Revision) {
@@ -124,23 +111,7 @@ impl Shared for Postgres {
     }
 
     async fn revisions(&self, followed: Revision) -> Vec<Revised> {
-        let (mut latest, mut delays) = (self.inner.latest.subscribe(), backoff::delays());
-        loop {
-            let newest = *latest.borrow_and_update();
-            if newest.is_none_or(|newest| newest <= followed) {
-                if newest.is_some() {
-                    self.inner.followed.send_replace(Some(followed));
-                    self.inner.beat_soon.notify_one();
-                }
-                let _ = latest.changed().await;
-                continue;
-            }
-            let rows = self.inner.query("read definitions", (REVISIONS, vec![&followed])).await;
-            match rows.and_then(|rows| rows.iter().map(revised).collect::<Result<Vec<_>>>()) {
-                Ok(page) if !page.is_empty() => return page,
-                _ => sleep(delays.next().unwrap_or_default()).await,
-            }
-        }
+        self.next_revisions(followed).await
     }
 
     fn followed(&self) -> Option<Revision> {

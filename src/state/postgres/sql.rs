@@ -16,6 +16,8 @@ pub type Step<'a> = (&'static str, Vec<&'a (dyn ToSql + Sync)>);
 pub const DEFINE: &str = "
     WITH next AS (UPDATE counters SET revision = revision + 1 RETURNING revision)
     INSERT INTO definitions AS old SELECT $1::smallint, $2::text, $3::bytea, revision FROM next
+    WHERE coalesce($4::bigint, 0) = 0
+       OR EXISTS (SELECT FROM definitions WHERE kind = $1::smallint AND name = $2::text)
     ON CONFLICT (kind, name) DO UPDATE SET value = excluded.value, revision = excluded.revision
     WHERE coalesce($4::bigint = CASE WHEN old.value IS NULL THEN 0 ELSE old.revision END, true)
     RETURNING revision, pg_notify(current_schema(), '')";

@@ -191,6 +191,54 @@ async fn a_replica_given_up_for_dead_commits_nothing_more_under_its_claims() {
     assert_ne!(await_claim(&one, &["k"]).await.term, term);
 }
 
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_dead_replica_with_a_shorter_lease_than_the_others_is_given_up() {
+    let schema = new_schema();
+    let with_lease = |seconds| Settings { lease: Duration::from_secs(seconds), ..settings() };
+    let brief = open_with(&with_lease(2), &schema).await;
+    let _held = claim(&brief, &["k"]).await.unwrap();
+    drop(brief);
+    await_claim(&open_with(&with_lease(3600), &schema).await, &["k"]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_removed_definition_is_swept_and_still_reaches_a_replica_that_was_given_up() {
+    let schema = new_schema();
+    let (one, other) = (open(&schema).await, open(&schema).await);
+    let swap = async |name, expected, value: Option<&str>| {
+        one.swap(Kind::Consumer, name, expected, value.map(Into::into)).await.unwrap()
+    };
+    let first = swap("old", 0, Some("a")).await.unwrap();
+    assert_eq!(other.revisions(0).await[0].revision, first);
+    swap("old", first, None).await.unwrap();
+    count(&one, "UPDATE counters SET revision = revision + 5000").await;
+    let latest = swap("new", 0, Some("b")).await.unwrap();
+    let rows = async || {
+        one.inner.sweep(0).await.unwrap();
+        count(&one, "SELECT 1 FROM definitions").await
+    };
+    let followed_by_one = "SELECT 1 FROM replicas WHERE followed > 5000";
+    one.inner.followed.send_replace(Some(latest));
+    one.inner.beat_soon.notify_one();
+    while count(&one, followed_by_one).await == 0 {
+        sleep(Duration::from_millis(10)).await;
+    }
+    assert_eq!(rows().await, 2, "the other replica has yet to hear of the removal");
+
+    other.tasks.lock().take();
+    let term = other.inner.await_term().await;
+    assert!(one.inner.remove_replica(term, None).await.unwrap());
+    assert_eq!(rows().await, 1);
+    assert_eq!(swap("old", first, Some("stale")).await, None);
+
+    let returned = Postgres { known: other.known, ..open(&schema).await };
+    let news = returned.revisions(first).await.remove(0);
+    assert_eq!((&*news.name, news.value, news.revision), ("old", None, first));
+    assert_eq!(returned.revisions(first).await[0].revision, latest);
+}
+
 /// Passes on no answer after the first request that has `marker`, and breaks that connection at `cut`.
 async fn lose_answer(listener: TcpListener, marker: Vec<u8>, cut: CancellationToken) {
     let (struck, mut connections) = (Arc::new(AtomicBool::new(false)), JoinSet::new());

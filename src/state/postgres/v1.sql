@@ -1,6 +1,6 @@
 -- Times are milliseconds since 1970. An id is a digest of the trigger's name, then one of the key.
 
--- A definition with no value was removed, which the replicas learn from this row.
+-- A definition with no value was removed, which the replicas learn from this row before it is swept.
 CREATE TABLE definitions (
     kind smallint,
     name text COLLATE "C",

@@ -269,7 +269,7 @@ impl Writer {
         let [first, last] = &sql::id_range(trigger);
         for statement in [FORGET_JOINS, FORGET_HISTORY] {
             let step: Step = (statement, vec![first, last, &FORGOTTEN_AT_ONCE]);
-            while !self.inner.query("forget a trigger", step.clone()).await?.is_empty() {}
+            self.inner.exhaust("forget a trigger", step).await?;
         }
         Ok(())
     }
