@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: "The broker of the connection {{ $labels.connection }} cannot take messages."
 
+      - alert: TriggerdSharedStateDown
+        expr: triggerd_metrics_source_up{source="shared_state"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "PostgreSQL is away; serial triggers, joins and duplicate detection wait for it."
+
       - alert: TriggerdReceiverRetrying
         expr: triggerd_receivers{state="retrying"} > 0
         for: 5m

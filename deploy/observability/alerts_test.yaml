@@ -33,6 +33,21 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'triggerd_metrics_source_up{source="shared_state"}'
+        values: 1 0x5
+      - series: 'triggerd_metrics_source_up{source="machine"}'
+        values: 0x6
+    alert_rule_test:
+      - {alertname: TriggerdSharedStateDown, eval_time: 2m}
+      - alertname: TriggerdSharedStateDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, source: shared_state}
+            exp_annotations:
+              summary: "PostgreSQL is away; serial triggers, joins and duplicate detection wait for it."
+
+  - interval: 1m
+    input_series:
       - series: 'triggerd_receivers{taker="trigger", name="t", state="retrying"}'
         values: 1x10
       - series: 'triggerd_receivers{taker="trigger", name="u", state="running"}'

@@ -19,10 +19,11 @@ use crate::{
 const RESOLVER_RETRY: Duration = Duration::from_millis(250);
 
 impl Engine {
-    pub(super) fn handle_answer(&mut self, mut run: Run, mut answer: Answer) {
+    pub(super) fn handle_answer(&mut self, mut run: Run, answer: Answer) {
+        let mut answer = run.vet(answer);
         self.end_trace(&mut run, &mut answer);
         self.running_jobs -= run.jobs.len();
-        match (run.kind, run.vet(answer)) {
+        match (run.kind, answer) {
             (InvocationKind::Monitor, answer) => self.handle_monitor(answer),
             (InvocationKind::Resolve, answer) => {
                 run.jobs.into_iter().for_each(|job| self.handle_resolution(job, &answer));
