@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::*;
 use crate::{
-    pki::Authority,
+    pki::{Authority, tls_channel},
     trigger_rig::{detection, retries},
 };
 
@@ -37,7 +37,12 @@ async fn killing_one_of_three_under_load_loses_and_repeats_nothing() {
     let authority = Authority::generate();
     let start = async |_| Rig(Server::with_mutual_tls(&authority, &config).await);
     let mut replicas = join_all((0..3).map(start)).await;
-    replicas[0].await_state().await;
+    join_all(replicas.iter().map(|replica| replica.await_state())).await;
+    for replica in &replicas {
+        let anonymous = replica.through(tls_channel(&replica.address, &authority.pem(), None));
+        let asked = anonymous.triggers().get_throttle(GetThrottleRequest {}).await;
+        assert!(asked.is_err(), "it takes a client without a certificate");
+    }
     let shipping = Trigger {
         duplicate_detection: detection(3_600_000, RESOLVER),
         retry: retries(20, 1),
