@@ -53,7 +53,11 @@ impl Caller {
     }
 
     pub fn may(&self, right: Right, thing: Thing) -> bool {
-        self.has(|grant| grant.gives(right) && grant.covers(thing))
+        let has = |right| self.has(|grant| grant.gives(right) && grant.covers(thing));
+        // To see the topic of a waiting request is to be able to answer it.
+        let shows_reply = right == Right::Read
+            && matches!(thing, Thing::Destination(_, topic) if topic.is_random_reply());
+        has(right) && (!shows_reply || has(Right::Send))
     }
 
     pub fn check(&self, right: Right, thing: Thing) -> Result<()> {

@@ -1,6 +1,6 @@
 use std::{fmt, str::FromStr};
 
-use super::Pattern;
+use super::{Pattern, pattern::is_servers_queue};
 use crate::{connection::DEFAULT_CONNECTION, error::quote, message::Destination};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Right {
 pub enum Thing<'a> {
     /// All there is.
     Server,
-    /// A connection with its agent and all its destinations.
+    /// A connection as a whole, with its agent.
     Connection(&'a str),
     /// Something on a connection, whatever it is.
     PartOf(&'a str),
@@ -34,7 +34,7 @@ pub struct Grant {
     pub rights: Vec<Right>,
     /// The default connection if only `destinations` is given.
     pub connections: Option<Vec<Pattern>>,
-    /// The whole connection if only `connections` is given.
+    /// The whole connection, but for the server's own queues, if only `connections` is given.
     pub destinations: Option<Vec<Pattern>>,
     pub triggers: Option<Vec<Pattern>>,
     pub services: Option<Vec<Pattern>>,
@@ -59,7 +59,10 @@ impl Grant {
             Thing::Destination(connection, destination) => {
                 let matches = |pattern: &Pattern| pattern.matches_destination(destination);
                 self.is_on(connection)
-                    && self.destinations.as_ref().is_none_or(|all| all.iter().any(matches))
+                    && match &self.destinations {
+                        Some(all) => all.iter().any(matches),
+                        None => !is_servers_queue(destination),
+                    }
             }
             Thing::Trigger(name) => lists(&self.triggers, name),
             Thing::Service(name) => lists(&self.services, name),

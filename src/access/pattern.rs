@@ -8,6 +8,12 @@ use crate::{
 /// How the names of the server's own queues and topics begin.
 const OWN_PREFIXES: [&str; 3] = ["dead.", "replay.", "triggerd."];
 
+/// Whether the server keeps messages in this queue that may have come by any connection. A source
+/// leads to those of the embedded broker, which also has the agents' error queues.
+pub fn is_servers_queue(destination: &Destination) -> bool {
+    OWN_PREFIXES.iter().any(|own| destination.as_str().starts_with(own))
+}
+
 /// A name in which `*` stands for any text.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {

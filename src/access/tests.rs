@@ -128,6 +128,25 @@ fn replacing_the_users_ends_only_the_callers_that_it_concerns() {
 }
 
 #[test]
+fn an_unusable_token_file_holds_up_no_other_users_withdrawal() {
+    let dir = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(dir.path().join(name), text).unwrap();
+    let with_file = |(name, token)| {
+        write(name, token);
+        let tokens = vec![TokenSource::File(dir.path().join(name))];
+        User { tokens, ..user(name, &[], only(Right::Read)) }
+    };
+    let users = table([("ann", FIRST), ("bob", SECOND)].map(with_file).into());
+    let (ann, bob) = (bearer(&users, FIRST), bearer(&users, SECOND));
+    write("ann", "short");
+    write("bob", "");
+    assert_eq!(users.reload_tokens().unwrap_err().field(), Some("users.ann.token_file"));
+    assert!(bob.ended().is_cancelled() && !ann.ended().is_cancelled());
+    assert_eq!(identify(&users, &format!("Bearer {SECOND}")).err(), Some(Reason::Unauthenticated));
+    assert_eq!(bearer(&users, FIRST).name(), "ann");
+}
+
+#[test]
 fn a_bad_table_changes_nothing() {
     let reader = |name| user(name, &[FIRST], only(Right::Read));
     let users = table(vec![reader("ann")]);

@@ -60,14 +60,20 @@ impl Users {
             return Err(Error::invalid("users", message));
         }
         let (mut configured, users) = (self.configured.lock(), users.unwrap_or_default());
-        self.install(&users)?;
+        self.install(&users, Err)?;
         *configured = users;
         Ok(())
     }
 
-    /// Reads the token files again. A failure changes nothing.
+    /// Reads the token files again. A user whose file cannot be used keeps the tokens that they
+    /// had, so that it holds up no other user's withdrawal.
     pub fn reload_tokens(&self) -> Result<()> {
-        self.install(&self.configured.lock())
+        let mut fault = None;
+        self.install(&self.configured.lock(), |error| {
+            fault.get_or_insert(error);
+            Ok(())
+        })?;
+        fault.map_or(Ok(()), Err)
     }
 
     pub fn token_files(&self) -> Vec<PathBuf> {
@@ -107,11 +113,16 @@ impl Users {
         }
     }
 
-    fn install(&self, users: &[User]) -> Result<()> {
+    /// `tolerate` decides whether to go on without a user's new tokens.
+    fn install(&self, users: &[User], mut tolerate: impl FnMut(Error) -> Result<()>) -> Result<()> {
         let (mut table, mut kept) = (Table::default(), Vec::new());
         for user in users {
-            let entered = self.enter(Arc::new(user.clone()), &mut table, &mut kept);
-            entered.map_err(|error| error.at(format_args!("users.{}", user.name.as_str())))?;
+            let name = user.name.as_str();
+            let place = |error: Error| error.at(format_args!("users.{name}"));
+            let tokens = table.free_tokens(user).or_else(|error| {
+                tolerate(place(error)).map(|()| self.table.read().tokens_of(name))
+            })?;
+            self.enter(Arc::new(user.clone()), tokens, &mut table, &mut kept).map_err(place)?;
         }
         let old = std::mem::replace(&mut *self.table.write(), table);
         let callers = old.tokens.iter().map(|(_, caller)| caller).chain(old.certificates.values());
@@ -123,6 +134,7 @@ impl Users {
     fn enter(
         &self,
         user: Arc<User>,
+        tokens: Vec<Digest>,
         table: &mut Table,
         kept: &mut Vec<CancellationToken>,
     ) -> Result<()> {
@@ -135,21 +147,11 @@ impl Users {
             old.cloned()
                 .unwrap_or_else(|| Caller::new(Some(user.clone()), self.stopped.child_token()))
         };
-        let check_free = |field: &str, holder: Option<&Caller>| match holder.map(Caller::name) {
-            Some(other) if other != user.name.as_str() => {
-                Err(Error::invalid(field, format!("{other} has the same; give each their own")))
-            }
-            _ => Ok(()),
-        };
-        for source in &user.tokens {
-            let tokens = source.read().map_err(|error| error.at("token_file"))?;
-            for digest in tokens.iter().filter_map(|token| Digest::of(token.header())) {
-                check_free("token", table.token(digest))?;
-                table.tokens.push((digest, caller(self.table.read().token(digest))));
-            }
+        for digest in tokens {
+            table.tokens.push((digest, caller(self.table.read().token(digest))));
         }
         for name in &user.certificates {
-            check_free("certificates", table.certificates.get(name))?;
+            check_free(&user, "certificates", table.certificates.get(name))?;
             let caller = caller(self.table.read().certificates.get(name));
             table.certificates.insert(name.clone(), caller);
         }
@@ -157,7 +159,32 @@ impl Users {
     }
 }
 
+fn check_free(user: &User, field: &str, holder: Option<&Caller>) -> Result<()> {
+    match holder.map(Caller::name).filter(|other| *other != user.name.as_str()) {
+        Some(other) => {
+            Err(Error::invalid(field, format!("{other} has the same; give each their own")))
+        }
+        None => Ok(()),
+    }
+}
+
 impl Table {
+    /// Reads a user's tokens, which must be nobody else's here.
+    fn free_tokens(&self, user: &User) -> Result<Vec<Digest>> {
+        let mut digests = Vec::new();
+        for source in &user.tokens {
+            let tokens = source.read().map_err(|error| error.at("token_file"))?;
+            digests.extend(tokens.iter().filter_map(|token| Digest::of(token.header())));
+        }
+        digests.iter().try_for_each(|&digest| check_free(user, "token", self.token(digest)))?;
+        Ok(digests)
+    }
+
+    fn tokens_of(&self, user: &str) -> Vec<Digest> {
+        let own = self.tokens.iter().filter(|(_, caller)| caller.name() == user);
+        own.map(|(digest, _)| *digest).collect()
+    }
+
     /// Compares with every token, so that the time tells nothing.
     fn token(&self, given: Digest) -> Option<&Caller> {
         let tokens = self.tokens.iter();

@@ -164,7 +164,7 @@ async fn what_has_arrived_outlasts_a_disable_and_a_stop_in_order() {
     rig.until(|status| status.pending > 0).await;
     rig.disable().await;
     await_close(&mut open).await;
-    rig.await_depth("spool.listener.wire", 3010).await;
+    rig.await_depth("triggerd.listener.wire", 3010).await;
     assert!(TcpStream::connect(&address).await.is_err());
 
     rig.enable().await;
@@ -176,7 +176,7 @@ async fn what_has_arrived_outlasts_a_disable_and_a_stop_in_order() {
     let all = take(&rig, 6000).await;
     assert!(all.iter().map(number).eq(0..6000));
     assert_eq!(flags(&all[2999..3002], "truncated"), [false, true, false]);
-    rig.await_depth("spool.listener.wire", 0).await;
+    rig.await_depth("triggerd.listener.wire", 0).await;
 }
 
 #[tokio::test]

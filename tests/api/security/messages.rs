@@ -124,6 +124,50 @@ async fn a_star_does_not_reach_the_servers_own_queues() {
 }
 
 #[tokio::test]
+async fn a_source_does_not_lead_to_the_dead_letters_of_other_connections() {
+    let rights = format!(
+        "{{{ALL}, connections: [pulse]}},
+         {{allow: [receive], connections: [pulse], destinations: [dead.consumer.ann]}}"
+    );
+    let pulse = "connections: {pulse: {url: 'heartbeat://', heartbeat: {interval: 1h}}}";
+    let rig = Rig::with_config(&[("ann", &rights)], pulse).await;
+    let ann = rig.user("ann");
+    let on_pulse = |queue| Consumer { connection: "pulse".into(), ..consumer("", queue) };
+    for queue in ["dead.trigger.bank", "replay.trigger.bank", "dead.queue.bank"] {
+        assert_denied(ann.create_consumer(on_pulse(queue)).await, "consumer.destination");
+    }
+    for queue in ["ticks", "dead.consumer.ann"] {
+        ann.create_consumer(on_pulse(queue)).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_reader_does_not_learn_where_to_answer_anothers_request() {
+    let rig = Rig::new(&[("ann", "{allow: [read]}, {allow: [send], destinations: [ann]}")]).await;
+    rig.create_consumer(consumer("c", "q")).await.unwrap();
+    let request = RequestRequest {
+        destination: "q".into(),
+        message: Some(message("?")),
+        ..Default::default()
+    };
+    let listed = async |server: &Server| {
+        let mut receivers = receiver_service_client::ReceiverServiceClient::new(server.channel());
+        let receivers = receivers.list_receivers(ListReceiversRequest::default()).await;
+        let consumers = server.consumers().list_consumers(ListConsumersRequest::default()).await;
+        let queues =
+            server.destinations().list_destinations(ListDestinationsRequest::default()).await;
+        format!("{:?}", (receivers.unwrap(), consumers.unwrap(), queues.unwrap()))
+    };
+    let (reply, ()) = tokio::join!(async { rig.producer().request(request).await }, async {
+        let topic = rig.next_delivery("c").await.message.unwrap().reply_to;
+        assert!(listed(&rig).await.contains(&topic));
+        assert!(!listed(&rig.user("ann")).await.contains(&topic));
+        rig.offer(&topic, message("!")).await.unwrap();
+    });
+    reply.unwrap();
+}
+
+#[tokio::test]
 async fn a_reply_to_needs_the_right_to_send_there() {
     let (_rig, ann, _) = ann_and_bob().await;
     let asking = |queue: &str| Message { reply_to: queue.into(), ..message("m") };

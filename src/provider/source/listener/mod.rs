@@ -86,7 +86,7 @@ impl Listener {
 }
 
 fn spool_of(site: &Site) -> Destination {
-    Destination::queue(&format!("spool.listener.{}", site.name))
+    Destination::queue(&format!("triggerd.listener.{}", site.name))
 }
 
 #[async_trait]
