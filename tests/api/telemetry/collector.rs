@@ -53,13 +53,13 @@ impl Collector {
         Self::serve(None)
     }
 
-    /// It demands a client's certificate, and writes `server.pem`, `client.pem` and `client.key`.
+    /// It demands a certificate, and writes `collector.pem`, `exporter.pem` and `exporter.key`.
     pub fn with_mutual_tls(dir: &Path) -> Self {
         let new = |name: &str| rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
         let (server, client) = (new("127.0.0.1"), new("client"));
-        fs::write(dir.join("server.pem"), server.cert.pem()).unwrap();
-        fs::write(dir.join("client.pem"), client.cert.pem()).unwrap();
-        fs::write(dir.join("client.key"), client.signing_key.serialize_pem()).unwrap();
+        fs::write(dir.join("collector.pem"), server.cert.pem()).unwrap();
+        fs::write(dir.join("exporter.pem"), client.cert.pem()).unwrap();
+        fs::write(dir.join("exporter.key"), client.signing_key.serialize_pem()).unwrap();
         let mut clients = RootCertStore::empty();
         clients.add(client.cert.der().clone()).unwrap();
         let key = PrivateKeyDer::Pkcs8(server.signing_key.serialize_der().into());

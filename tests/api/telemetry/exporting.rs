@@ -16,9 +16,9 @@ async fn both_protocols_export_over_mutual_tls_and_flush_at_shutdown() {
         let collector = Collector::with_mutual_tls(server.dir.path());
         let variables = [
             ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
-            ("OTEL_EXPORTER_OTLP_CERTIFICATE", &format!("{dir}/server.pem")),
-            ("OTEL_EXPORTER_OTLP_TRACES_CLIENT_CERTIFICATE", &format!("{dir}/client.pem")),
-            ("OTEL_EXPORTER_OTLP_CLIENT_KEY", &format!("{dir}/client.key")),
+            ("OTEL_EXPORTER_OTLP_CERTIFICATE", &format!("{dir}/collector.pem")),
+            ("OTEL_EXPORTER_OTLP_TRACES_CLIENT_CERTIFICATE", &format!("{dir}/exporter.pem")),
+            ("OTEL_EXPORTER_OTLP_CLIENT_KEY", &format!("{dir}/exporter.key")),
             ("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%20hush"),
             ("OTEL_SERVICE_NAME", "sidecar"),
             ("OTEL_RESOURCE_ATTRIBUTES", "service.name=other,k8s.pod.name=shop-1"),

@@ -59,7 +59,7 @@ async fn promtool_accepts_a_scrape_the_rules_and_the_dashboards_queries() {
     let rules: Vec<_> = targets.enumerate().map(rule).collect();
     assert!(rules.len() > 20);
     promtool(
-        &["check", "rules"],
+        &["check", "rules", "/dev/stdin"],
         &json!({"groups": [{"name": "all", "rules": rules}]}).to_string(),
     );
 }
