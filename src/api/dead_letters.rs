@@ -18,7 +18,7 @@ impl Api {
         trigger: &str,
         queue: Option<&DeadLetterQueue>,
     ) -> Result<DeadLetters> {
-        let check = |thing| rights.iter().try_for_each(|&right| caller.check(right, thing));
+        let check = |thing: Thing| rights.iter().try_for_each(|&right| caller.check(right, thing));
         let Some(DeadLetterQueue { connection, name }) = queue else {
             let found =
                 check(Thing::Trigger(trigger)).and_then(|()| self.triggers.dead_letters(trigger));
@@ -28,11 +28,7 @@ impl Api {
             return Err(Error::invalid("queue", "give a trigger or a queue, not both"));
         }
         let queue: Destination = name.parse().map_err(|error: Error| error.at("queue.name"))?;
-        let thing = Thing::Destination(connection, &queue);
-        rights
-            .iter()
-            .try_for_each(|&right| caller.check(right, thing))
-            .map_err(|e| e.at("queue"))?;
+        check(Thing::Destination(connection, &queue)).map_err(|error| error.at("queue"))?;
         if !dead_letter::is_dead_letter_queue(&queue) {
             let message = "give a dead-letter queue, such as dead.consumer.NAME or dead.queue.NAME";
             return Err(Error::invalid("queue.name", message));
@@ -57,6 +53,9 @@ impl Api {
             "" => dead_letter::agent_of(&letters.queue).unwrap_or(&letters.connection.name),
             given => given,
         };
+        // The error for an unknown connection names all the others.
+        let allowed = caller.check(Right::Send, Thing::PartOf(connection));
+        allowed.map_err(|error| error.at("destination_connection"))?;
         let connection = self.context.connections.get(connection)?.clone();
         let destination = (!destination.is_empty()).then(|| Destination::parse_field(destination));
         let destination = destination.transpose()?;

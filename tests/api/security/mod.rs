@@ -1,6 +1,7 @@
 //! TLS, users and rights.
 
 mod clients;
+mod dead_letters;
 mod every_rpc;
 mod exposure;
 mod messages;
