@@ -11,6 +11,7 @@ pub mod budget;
 mod changes;
 pub mod cli;
 pub mod connection;
+pub mod console;
 pub mod consumer;
 pub mod context;
 pub mod dead_letters;

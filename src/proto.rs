@@ -14,9 +14,14 @@ tonic::include_proto!("triggerd.v1");
 /// The encoded `FileDescriptorSet` of the API, with its comments.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// A message type of the API, such as `Trigger`, for work on it by field name.
-pub fn descriptor(name: &str) -> Option<MessageDescriptor> {
+/// The API's services and types, for work on them by name.
+pub fn pool() -> Option<&'static DescriptorPool> {
     static POOL: LazyLock<Option<DescriptorPool>> =
         LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).ok());
-    POOL.as_ref()?.get_message_by_name(&format!("triggerd.v1.{name}"))
+    POOL.as_ref()
+}
+
+/// A message type of the API, such as `Trigger`.
+pub fn descriptor(name: &str) -> Option<MessageDescriptor> {
+    pool()?.get_message_by_name(&format!("triggerd.v1.{name}"))
 }

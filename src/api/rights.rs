@@ -32,6 +32,7 @@ const PATHS: &[(&str, Need)] = &[
     ("/readyz", Nothing),
     ("/metrics", Everywhere(Read)),
     ("/", Nothing),
+    ("/console", Nothing),
     ("/grpc.health.v1.Health/Check", Nothing),
     ("/grpc.health.v1.Health/Watch", Nothing),
     ("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", AnyUser),

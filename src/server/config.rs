@@ -25,6 +25,7 @@ use super::{
 };
 use crate::{
     access::{User, UserName},
+    console::HostName,
     declaration::check_negations,
     error::{Error, Reason, Result},
     message::check_name,
@@ -47,6 +48,10 @@ pub struct Config {
     /// Where to serve HTTP, with the TLS and users of gRPC. Default: `127.0.0.1:7421`; nowhere if
     /// `listen` is set.
     pub http_listen: Option<Text<Address>>,
+    /// The names, beside IP addresses and `localhost`, under which the console is served.
+    /// Default: none.
+    #[serde(deserialize_with = "or_empty")]
+    pub console_hosts: Vec<Text<HostName>>,
     /// Where to serve only the probes and metrics, to anybody and without TLS. Default: nowhere.
     pub probes_listen: Option<Text<Address>>,
     /// Serve beyond loopback even without TLS or authentication. Default: `false`.

@@ -46,6 +46,7 @@ use self::{
 };
 use crate::{
     api::{self, Guard, probes::Probes},
+    console::Console,
     error::Result,
     telemetry::{LogFormat, Telemetry},
     tls,
@@ -120,16 +121,21 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         tracing::info!(address = %listener.address(), "serving probes");
         serving.spawn(listener.serve_http(probes.router(), stopped.clone()));
     }
+    let console = Console::default();
     if let Some(listener) = http {
         tracing::info!(address = %listener.address(), "serving HTTP");
-        serving.spawn(listener.serve_http(probes.router().layer(guard.clone()), stopped.clone()));
+        let hosts = config.console_hosts.iter().map(|host| host.0.clone()).collect();
+        let router =
+            console.router(guard.clone(), hosts).merge(probes.router().layer(guard.clone()));
+        serving.spawn(listener.serve_http(router, stopped.clone()));
     }
     let parts = Parts::open(&config, &data_dir, configuration, calls_stopped).await?;
     reloader.start(&parts.api, security.users.clone(), draining.clone()).await;
     let (routes, health) = parts.api.clone().routes()?;
     api::report_health(&health, ServingStatus::Serving).await;
-    probes.set_started(&parts.api, data_dir.path());
     let intake = api::Intake::new(&parts.api.context.budget);
+    console.set_started(routes.clone(), parts.api.context.budget.clone(), intake.clone());
+    probes.set_started(&parts.api, data_dir.path());
     for listener in listeners {
         tracing::info!(address = %listener.address(), "serving gRPC");
         serving.spawn(listener.serve_grpc(

@@ -11,6 +11,7 @@ mod cli_trigger;
 mod cli_work;
 mod clients;
 mod configuration;
+mod console;
 mod consumers;
 mod declared;
 mod forward_failures;

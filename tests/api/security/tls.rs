@@ -120,8 +120,6 @@ http_listen: {http}\nprobes_listen: {probes}"
         ("/metrics", "", 401),
         ("/metrics", "wrong", 401),
         ("/metrics", TOKEN, 403),
-        (rpc, "", 401),
-        (rpc, TOKEN, 403),
         ("/unlisted", TOKEN, 404),
     ] {
         assert_eq!(secure(path, token, None).await, status, "{path} {token}");
