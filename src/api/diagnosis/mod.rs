@@ -38,7 +38,10 @@ impl Api {
     ) -> DiagnoseResponse {
         let takers = self.takers();
         let mut brokers = BTreeMap::new();
-        for connection in self.context.connections.iter() {
+        // One that only forwards counts as on the embedded broker, but cannot look into it.
+        let mut connections: Vec<_> = self.context.connections.iter().collect();
+        connections.sort_by_key(|connection| connection.provider.capabilities().send_only);
+        for connection in connections {
             brokers.entry(&connection.broker).or_insert(connection);
         }
         let brokers: Vec<_> = brokers.into_values().collect();
