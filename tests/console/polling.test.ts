@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { launch, Tab } from "./browser.ts";
-import { many, Server, site, trigger } from "./server.ts";
+import { eventually, many, Server, site, trigger } from "./server.ts";
 
 const all = new AsyncDisposableStack();
 after(() => all.disposeAsync());
@@ -15,6 +15,8 @@ test("over a thousand triggers are paged, sorted and filtered", async () => {
   const entries = Array.from({ length: 1010 }, (_, n) => [numbered(n), trigger([`q${n}`], "s")]);
   await using server = await Server.start({ triggers: Object.fromEntries(entries) });
   await using tab = await Tab.open(browser, server);
+  // The server does not wait for so many to be made before it serves.
+  await eventually(() => server.state("t1009"));
   await server.call("TriggerService/SuspendTrigger", { name: "t1007" });
   await tab.go("triggers");
   await tab.press("Next");

@@ -89,11 +89,7 @@ export class Server implements AsyncDisposable {
   }
 
   async awaitDepth(destination: string, depth: number): Promise<void> {
-    const deadline = Date.now() + PATIENCE_MS;
-    while ((await this.depth(destination)) !== depth) {
-      assert.ok(Date.now() < deadline, `${destination} never held ${depth}`);
-      await sleep(50);
-    }
+    await eventually(async () => assert.equal(await this.depth(destination), depth));
   }
 
   async state(name: string): Promise<string> {
@@ -117,6 +113,18 @@ export async function site(answer: http.RequestListener) {
     address: `127.0.0.1:${(server.address() as AddressInfo).port}`,
     [Symbol.dispose]: () => void server.close().closeAllConnections(),
   };
+}
+
+/** Repeats `attempt` until it does not throw. */
+export async function eventually(attempt: () => Promise<unknown>): Promise<unknown> {
+  const deadline = Date.now() + PATIENCE_MS;
+  for (; ; await sleep(100)) {
+    try {
+      return await attempt();
+    } catch (error) {
+      if (Date.now() > deadline) throw error;
+    }
+  }
 }
 
 export function trigger(sources: string[], service: string, settings: object = {}): object {
