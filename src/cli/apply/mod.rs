@@ -218,7 +218,7 @@ fn report(format: Format, step: &Step, dry_run: bool, diff: bool) -> Result<()> 
 
 /// A unified diff from what the server has to what the files have.
 fn difference(step: &Step) -> Result<String> {
-    let new = Some(&step.subject).filter(|_| step.action != Action::Delete);
+    let new = (step.action != Action::Delete).then_some(&step.subject);
     let text = |definition: Option<&Definition>| definition.map(Definition::yaml).transpose();
     let (old, new) = (text(step.old.as_ref())?.unwrap_or_default(), text(new)?.unwrap_or_default());
     let path = format!("{}/{}", step.subject.kind().section(), escape(step.subject.name()));
