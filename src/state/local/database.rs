@@ -7,7 +7,8 @@ use prost::Message as _;
 use redb::{ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 use super::{
-    disk::{Backend, Disk, Stored, damaged, decode},
+    backend::Backend,
+    disk::{Disk, Stored, damaged, decode},
     joins, journal,
     layer::{Definitions, Layer},
     runs::{self, Filters, Run, Secret},
@@ -65,7 +66,7 @@ impl Catalog {
     }
 }
 
-/// How much of the file is verified when it is opened. redb verifies nothing that it reads later.
+/// How much of the file is verified when it is opened.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Check {
     EveryPage,
@@ -83,16 +84,17 @@ pub struct Snapshot {
 
 impl Database {
     pub fn open(disk: &Disk, check: Check) -> Stored<Self> {
+        let on = |file, check| Self::on(Backend { file, checksums: disk.checksums.clone() }, check);
         if !disk.files.list()?.iter().any(|name| name == FILE) {
             if !journal::generations(disk)?.is_empty() {
                 return Err(damaged(format!("{FILE} is missing")));
             }
-            disk.publish(FILE, |file| Self::on(Backend(file), Check::LastCommit)?.initialise())?;
+            disk.publish(FILE, |file| on(file, Check::LastCommit)?.initialise())?;
         }
         let file = disk.files.open(FILE)?;
         // After a failed sync, the last commit may be visible and yet not durable.
         file.sync()?;
-        Self::on(Backend(file), check)
+        on(file, check)
     }
 
     fn on(file: Backend, check: Check) -> Stored<Self> {

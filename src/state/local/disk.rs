@@ -1,4 +1,4 @@
-//! The store's directory, and a file of it as redb sees it.
+//! The store's directory and its errors.
 
 use std::{
     fmt, io,
@@ -6,8 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use redb::{BackendError, StorageBackend};
-
+use super::backend::Checksums;
 use crate::{
     disk::{self, Directory, File},
     error::{Error, Reason, Result, quote},
@@ -41,13 +40,14 @@ pub struct Disk {
     pub files: Arc<dyn disk::Disk>,
     /// For errors.
     pub dir: PathBuf,
+    pub checksums: Checksums,
 }
 
 impl Disk {
     /// Creates the directory if it is new.
     pub fn new(dir: &Path) -> Result<Self> {
         let files = Directory::create(dir).map_err(|cause| cannot_open(dir, cause))?;
-        Ok(Self { files: Arc::new(files), dir: dir.to_owned() })
+        Ok(Self { files: Arc::new(files), dir: dir.to_owned(), checksums: Checksums::default() })
     }
 
     /// Refuses a format that this program cannot read.
@@ -90,34 +90,4 @@ impl Disk {
 
 fn cannot_open(dir: &Path, cause: io::Error) -> Error {
     failure(format_args!("open {}", dir.display()), cause.into())
-}
-
-pub struct Backend(pub Arc<dyn File>);
-
-impl fmt::Debug for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Backend")
-    }
-}
-
-impl StorageBackend for Backend {
-    fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.0.size()?)
-    }
-
-    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        Ok(self.0.read_exact(out, offset)?)
-    }
-
-    fn set_len(&self, length: u64) -> Result<(), BackendError> {
-        Ok(self.0.truncate(length)?)
-    }
-
-    fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(self.0.sync()?)
-    }
-
-    fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), BackendError> {
-        Ok(self.0.write(&[bytes], offset)?)
-    }
 }

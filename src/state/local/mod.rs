@@ -30,6 +30,7 @@
 //! append is cut off again before it is refused. After a failure in redb the keeper reopens it, and
 //! tries again each second; meanwhile commits succeed until the active layer is full.
 
+mod backend;
 mod database;
 mod disk;
 mod joins;

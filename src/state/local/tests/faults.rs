@@ -3,7 +3,10 @@
 use rand::{SeedableRng, rngs::StdRng};
 
 use super::*;
-use crate::disk::schedule::interruptions;
+use crate::{
+    disk::schedule::interruptions,
+    state::conformance::{join, part},
+};
 
 fn open(disk: &SimDisk) -> Local {
     Local::simulated(disk, TINY).unwrap()
@@ -113,4 +116,21 @@ async fn damage_that_looks_like_a_torn_record_leaves_a_copy() {
     corrupt(&disk, "journal-2", "<b>");
     assert_eq!(settings(open(&disk)).await, ["<a>"]);
     assert_eq!(disk.files("trimmed/journal-2").len(), 1);
+}
+
+#[tokio::test]
+async fn a_bit_that_flips_under_a_running_database_is_never_served() {
+    let disk = SimDisk::default();
+    let state = open(&disk);
+    state.commit(vec![join("t", "key", None, Some(part("s", "<a>", false)))]).await.unwrap();
+    state.commit(Vec::new()).await.unwrap();
+    until(&state, is_flushed).await;
+    drop(state);
+    let state = open(&disk);
+    corrupt(&disk, "state.redb", "<a>");
+    // Each failure has the database reopened.
+    for _ in 0..20 {
+        let error = state.parts("t", vec!["key".into()]).await.expect_err("it served the damage");
+        assert_eq!(error.reason(), Reason::StoreUnavailable);
+    }
 }

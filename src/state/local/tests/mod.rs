@@ -23,7 +23,8 @@ const TINY: usize = 1;
 
 impl Local {
     pub fn simulated(disk: &SimDisk, layer_bytes: usize) -> Result<Self> {
-        Self::open_on(Disk { files: Arc::new(disk.clone()), dir: "state".into() }, layer_bytes)
+        let (files, checksums) = (Arc::new(disk.clone()), Arc::default());
+        Self::open_on(Disk { files, dir: "state".into(), checksums }, layer_bytes)
     }
 }
 

@@ -178,6 +178,14 @@ async fn follow(mut schedule: Schedule) {
     run.commit(&state, 1).await.unwrap();
     run.schedule.crash(&mut run.disk);
 
+    if run.schedule.rng.random_bool(0.3) {
+        let state = run.start().await;
+        let flip = run.schedule.flip(&run.disk, |path| path == "state.redb");
+        return match run.read(&state).await {
+            Ok(found) => assert!(found == run.model, "{MISMATCH}: {} was served", flip.place),
+            Err(_) => run.schedule.tally.add("reads refused for a flip", 1),
+        };
+    }
     let flip = run.schedule.flip(&run.disk, |_| true);
     let Ok(state) = Local::simulated(&run.disk, run.layer_bytes) else {
         return run.schedule.tally.add("flips that refused a start", 1);
