@@ -33,9 +33,9 @@ const SHARES: [(&str, bool, u64, u64); 6] = [
     (EMBEDDED, true, 880, 960),
     ("redis", cfg!(feature = "redis"), 48, 20),
     ("nats", cfg!(feature = "nats"), 36, 14),
-    ("rabbitmq", cfg!(feature = "rabbitmq"), 12, 2),
     ("artemis", cfg!(feature = "amqp"), 12, 2),
     ("kafka", cfg!(feature = "kafka"), 12, 2),
+    ("rabbitmq", cfg!(feature = "rabbitmq"), 12, 2),
 ];
 
 fn setting(variable: &str, default: u64) -> u64 {
@@ -98,6 +98,7 @@ async fn full_size_history_on_every_broker() {
         let messages = (messages * of_messages).div_ceil(whole.1);
         let batch = if broker == EMBEDDED { 500 } else { 100 };
         reports.push(Plan { faults, messages, batch, ..Plan::short(broker) }.check().await);
+        // Each time, so that a failure leaves the figures before it.
+        println!("{}", table(&reports));
     }
-    println!("{}", table(&reports));
 }
