@@ -140,5 +140,6 @@ SCENES = {
             "triggerd destination dead-letters": arrives("dead.queue.orders", "late"),
         },
         placeholders={"MESSAGE_ID": "echo late"},
+        results=(has("triggerd status", "consumer dead-letters list reports"),),
     ),
 }
