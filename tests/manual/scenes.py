@@ -69,6 +69,7 @@ SCENES = {
             "triggerd status": has("triggerd status", "problem"),
             "triggerd trigger dead-letters list": has("triggerd status", "dead letters"),
         },
+        results=(has("curl -sSfL http://127.0.0.1:7421/", "<title>"),),
     ),
     "docs/cli.md": Scene(
         config=CENTRAL,
