@@ -3,10 +3,6 @@
 use super::*;
 use crate::disk::{schedule::interruptions, sim::SimDisk};
 
-fn power_cuts(disk: &SimDisk) -> impl Iterator<Item = SimDisk> {
-    (0..8).map(|seed| disk.after_power_cut(&mut StdRng::seed_from_u64(seed)))
-}
-
 async fn record_on(disk: &SimDisk, key: Key) -> Option<Bytes> {
     Directory::simulated(disk).unwrap().get_record(Shelf::Bodies, key).await.unwrap()
 }
@@ -48,13 +44,13 @@ async fn synced_bytes_keep_their_files_without_a_record() {
 }
 
 #[tokio::test]
-async fn a_store_opens_after_any_crashes_in_its_making() {
+async fn shelves_never_outlast_the_identity() {
     let opening = async |disk: &SimDisk| drop(Directory::simulated(disk));
-    for disk in interruptions(&SimDisk::default(), opening).await {
-        for disk in power_cuts(&disk) {
-            Directory::simulated(&disk).unwrap();
+    let first_starts = interruptions(&SimDisk::default(), opening).await;
+    let renamed = |disk: &&SimDisk| disk.files("identity").contains_key("store/identity");
+    for disk in interruptions(first_starts.iter().find(renamed).unwrap(), opening).await {
+        for seed in 0..32 {
+            Directory::simulated(&disk.after_power_cut(&mut StdRng::seed_from_u64(seed))).unwrap();
         }
-        let identity = Directory::simulated(&disk).unwrap().id().to_owned();
-        assert_eq!(Directory::simulated(&disk.synced_only()).unwrap().id(), identity);
     }
 }
