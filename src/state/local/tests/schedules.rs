@@ -60,7 +60,7 @@ struct Run {
     layer_bytes: usize,
     mark_keys: u32,
     model: Facts,
-    /// The commits whose outcome is unknown, in order.
+    /// The commits since the last confirmed one whose outcome is unknown, in order.
     doubts: Vec<Vec<Edit>>,
 }
 
@@ -92,6 +92,7 @@ impl Run {
             match &result {
                 Ok(()) => {
                     apply(&mut self.model, &edits);
+                    self.doubts.clear();
                     self.schedule.tally.add("confirmed writes", 1);
                 }
                 Err(error) if error.reason() == Reason::OutcomeUnknown => self.doubts.push(edits),
@@ -147,12 +148,14 @@ impl Run {
         let open = async |disk: &SimDisk| Local::simulated(disk, layer_bytes);
         let state = self.schedule.start(&mut self.disk, 30, open).await;
         let found = self.read(&state).await.expect(MISMATCH);
+        let mut possible = vec![self.model.clone()];
         for doubt in std::mem::take(&mut self.doubts) {
-            if found != self.model {
-                apply(&mut self.model, &doubt);
-            }
+            let mut with_it = possible.clone();
+            with_it.iter_mut().for_each(|facts| apply(facts, &doubt));
+            possible.extend(with_it);
         }
-        assert!(found == self.model, "{MISMATCH}: {found:?}\nis not {:?}", self.model);
+        assert!(possible.contains(&found), "{MISMATCH}: {found:?}\nis not {:?}", self.model);
+        self.model = found;
         state
     }
 }
