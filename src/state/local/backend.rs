@@ -27,7 +27,7 @@ impl Backend {
         if offset == 0 {
             return Ok(());
         }
-        for (page, bytes) in (offset as usize / PAGE..).zip(bytes.chunks_exact(PAGE)) {
+        for (page, bytes) in (offset as usize / PAGE..).zip(bytes.as_chunks::<PAGE>().0) {
             let sum = NonZeroU32::new(crc_fast::crc32_iscsi(bytes)).unwrap_or(NonZeroU32::MAX);
             let mut checksums = self.checksums.lock();
             if checksums.len() <= page {
