@@ -30,7 +30,7 @@ struct Change {
 impl Change {
     fn apply(&self, model: &mut Model) {
         model.extend(self.added.iter().map(|&key| (key, 0..=0)));
-        self.removed.iter().for_each(|key| drop(model.remove(key)));
+        model.retain(|key, _| !self.removed.contains(key));
     }
 }
 

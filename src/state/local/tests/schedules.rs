@@ -47,8 +47,8 @@ impl Edit {
 fn apply(facts: &mut Facts, edits: &[Edit]) {
     for edit in edits {
         match *edit {
-            Edit::Set(table, key, Some(value)) => drop(facts.insert((table, key), value)),
-            Edit::Set(table, key, None) => drop(facts.remove(&(table, key))),
+            Edit::Set(table, key, Some(value)) => _ = facts.insert((table, key), value),
+            Edit::Set(table, key, None) => _ = facts.remove(&(table, key)),
             Edit::Forget => facts.retain(|key, _| key.0 == Table::Definitions),
         }
     }
