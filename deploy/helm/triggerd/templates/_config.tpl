@@ -31,6 +31,11 @@
 {{- $_ := set $config "http_listen" (printf "%s:7421" $host) -}}
 {{- $_ := set $config "probes_listen" "0.0.0.0:7422" -}}
 {{- $_ := set $config "drain_timeout" (printf "%ds" (int .Values.drainSeconds)) -}}
+{{- if $shared -}}
+  {{- $service := printf "%s.%s" (include "triggerd.name" .) .Release.Namespace -}}
+  {{- $names := list (include "triggerd.name" .) $service (print $service ".svc") (print $service ".svc.cluster.local") -}}
+  {{- $_ := set $config "console_hosts" (concat $names ($config.console_hosts | default list)) -}}
+{{- end -}}
 {{- if .Values.tls.secretName -}}
   {{- $tls := dict "cert_file" "/var/run/secrets/tls/tls.crt" "key_file" "/var/run/secrets/tls/tls.key" -}}
   {{- if ne $clients "none" -}}
