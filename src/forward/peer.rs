@@ -145,7 +145,7 @@ fn confirmed(answer: Result<Answer>) -> Result<()> {
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {
-    Reason::BrokerUnavailable.because(format!("cannot forward to the far side: {cause}"))
+    Reason::BrokerUnavailable.because(format!("the call to the far side failed: {cause}"))
 }
 
 fn out_of_turn() -> Error {

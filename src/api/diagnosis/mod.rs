@@ -15,7 +15,7 @@ use self::findings::{Depths, Taker};
 use super::Api;
 use crate::{
     access::{Caller, Right, Thing},
-    connection::Connection,
+    connection::{Connection, DEFAULT_CONNECTION},
     error::{Reason, Result},
     message::{Destination, dead_letter},
     proto::{DiagnoseResponse, Finding},
@@ -40,7 +40,8 @@ impl Api {
         let mut brokers = BTreeMap::new();
         // One that only forwards counts as on the embedded broker, but cannot look into it.
         let mut connections: Vec<_> = self.context.connections.iter().collect();
-        connections.sort_by_key(|connection| connection.provider.capabilities().send_only);
+        connections
+            .sort_by_key(|c| (c.provider.capabilities().send_only, c.name != DEFAULT_CONNECTION));
         for connection in connections {
             brokers.entry(&connection.broker).or_insert(connection);
         }
