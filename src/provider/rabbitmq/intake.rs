@@ -71,10 +71,10 @@ impl Intake {
         self.tap.has_room() && self.inbox.spilled.is_empty()
     }
 
-    /// Replaces the consumer with one that can take `window` more messages.
+    /// Replaces the consumer with one that can take up to `window` more messages.
     pub async fn open(&mut self, window: usize) -> Result<()> {
         self.give_back(Vec::new(), false).await?;
-        self.tap.open(window).await?;
+        self.tap.open(window.min(self.tap.safe_window())).await?;
         self.show();
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! and the old one's messages stay held. So there is one consumer while settlements keep making
 //! room, and another whenever the window is full and more is wanted.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use lapin::{
@@ -34,6 +34,9 @@ const MAX_PAUSES: u32 = 9;
 /// Once 32 of a channel's commands await a quorum queue, the broker holds further ones back. They
 /// then lose their order, and are forgotten if the channel closes.
 const SAFE_COMMANDS: usize = 24;
+/// The broker requeues what was on its way to an ended consumer, and holds back those past the 32nd
+/// in the same way. A window this small cannot run past the first ones before the rest are in place.
+const CAREFUL_WINDOW: usize = 16;
 const LANDING_PAUSE: Duration = Duration::from_millis(10);
 const LANDING_PAUSES: u32 = 50;
 
@@ -51,6 +54,8 @@ pub struct Tap {
     backlogged: bool,
     /// Settlements sent since the queue last answered a command.
     commands: usize,
+    /// The most that can have been on its way to the last consumer when it ended.
+    stranded: usize,
 }
 
 /// Why [`Tap::pour`] ended.
@@ -73,6 +78,7 @@ impl Tap {
             has_been_full: false,
             backlogged: false,
             commands: 0,
+            stranded: 0,
         }
     }
 
@@ -97,8 +103,17 @@ impl Tap {
         self.generation
     }
 
+    /// The largest window of the next consumer in which no message can overtake another.
+    pub fn safe_window(&self) -> usize {
+        if self.stranded > CAREFUL_WINDOW { CAREFUL_WINDOW } else { usize::MAX }
+    }
+
     /// Starts a consumer, where there is none.
     pub async fn open(&mut self, window: usize) -> Result<()> {
+        if mem::take(&mut self.stranded) > 0 {
+            // The queue's answer follows its deliveries, so the channel has then seen them all.
+            self.status().await?;
+        }
         self.window = window.clamp(1, u16::MAX.into()) as u16;
         (self.generation, self.unsettled, self.has_been_full) = (self.generation + 1, 0, false);
         let name = format!("triggerd-{:016x}", self.generation).into();
@@ -169,6 +184,7 @@ impl Tap {
             take(delivery.map_err(|cause| self.failure(cause))?);
         }
         self.commands = 0;
+        self.stranded = usize::from(self.window).saturating_sub(self.unsettled);
         Ok(stop != Stop::Full)
     }
 
