@@ -75,7 +75,7 @@ async fn the_checker_finds_the_loss_when_the_log_is_not_synced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_checker_finds_the_loss_when_a_trigger_acknowledges_before_its_outcome() {
-    let round = vec![Fault::KillClients, Fault::KillServer, Fault::KillClients];
+    let round = [Fault::KillClients, Fault::KillServer, Fault::KillClients];
     let round = round.repeat(2);
     let (_, report) = Plan { round, ack_mode: AckMode::Auto, ..Plan::short(EMBEDDED) }.run().await;
     assert!(report.violations().contains(&Violation::Lost), "{:?}", report.verdicts);
