@@ -47,6 +47,11 @@ impl Budget {
         [self.half - self.incoming.available_permits(), self.outgoing.load(Ordering::Relaxed)]
     }
 
+    /// Whether outgoing bytes fill their half.
+    pub fn is_spent(&self) -> bool {
+        self.outgoing.load(Ordering::Relaxed) >= self.half
+    }
+
     /// Waits, in turn, for room for incoming bytes. Cancel-safe. Never wait for a client or for a
     /// second admission while holding one.
     pub async fn admit(&self, bytes: usize) -> Admission {

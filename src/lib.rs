@@ -23,6 +23,8 @@ pub mod error;
 pub mod file_watch;
 pub mod filter;
 pub mod forward;
+#[cfg(test)]
+mod fuzzing;
 pub mod message;
 mod panics;
 #[cfg(feature = "postgres")]

@@ -177,7 +177,7 @@ impl ConsumerService for Api {
             let (first, rest) = first_and_rest(requests).await?;
             api.consumers.listen(listener, first, rest)
         });
-        Ok(respond(self.until_stopped(&caller, opened.try_flatten())))
+        Ok(super::metering::deliver(self.until_stopped(&caller, opened.try_flatten())))
     }
 
     async fn acknowledge(

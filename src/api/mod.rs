@@ -32,10 +32,9 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 pub use self::{
     guard::{Call, Guard},
     intake::Intake,
-    metering::meter,
+    metering::{Meter, meter},
     metrics::CountCalls,
     server::Configuration,
-    status::explain_oversize,
 };
 use crate::{
     access::Caller,
@@ -108,14 +107,8 @@ impl Api {
                 ProducerServiceServer::from_arc(api.clone())
                     .max_decoding_message_size(MAX_REQUEST_BYTES),
             )
-            .add_service(
-                WorkerServiceServer::from_arc(api.clone())
-                    .max_decoding_message_size(MAX_REQUEST_BYTES),
-            )
-            .add_service(
-                ForwardServiceServer::from_arc(api.clone())
-                    .max_decoding_message_size(MAX_REQUEST_BYTES),
-            )
+            .add_service(WorkerServiceServer::from_arc(api.clone()))
+            .add_service(ForwardServiceServer::from_arc(api.clone()))
             .add_service(AgentServiceServer::from_arc(api.clone()))
             .add_service(ConsumerServiceServer::from_arc(api.clone()))
             .add_service(DestinationServiceServer::from_arc(api.clone()))
@@ -167,12 +160,12 @@ impl Api {
     }
 
     /// A streaming call's caller, and its requests for as long as that caller lasts.
-    fn requests<T: Send + 'static>(
+    fn requests<T: prost::Message + Default + 'static>(
         &self,
         request: Request<Streaming<T>>,
     ) -> Result<(Caller, BoxStream<'static, Result<T>>)> {
-        let (Call { caller, .. }, requests) = open(request)?;
-        let requests = self.until_stopped(&caller, requests.map_err(status::unreadable));
+        let Call { caller, .. } = Call::of(&request)?;
+        let requests = self.until_stopped(&caller, intake::requests(request.extensions())?);
         Ok((caller, requests))
     }
 

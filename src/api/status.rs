@@ -2,7 +2,7 @@
 
 use prost::Message as _;
 use prost_types::Any;
-use tonic::{Code, Status, body::Body};
+use tonic::{Code, Status};
 use tonic_types::pb::{self, BadRequest, ErrorInfo, bad_request::FieldViolation};
 
 use crate::{
@@ -62,27 +62,6 @@ impl From<Error> for Status {
         }
         let status = pb::Status { code: code.into(), message: text.to_owned(), details };
         Status::with_details(code, text, status.encode_to_vec().into())
-    }
-}
-
-/// A failure to read the next request of a stream.
-pub fn unreadable(status: Status) -> Error {
-    let (reason, advice) = match status.code() {
-        Code::OutOfRange => {
-            (Reason::LimitExceeded, "; send less at once, and a large body with SendStream")
-        }
-        _ => (Reason::InvalidArgument, ""),
-    };
-    reason.because(format!("cannot read the request: {}{advice}", status.message()))
-}
-
-/// Gives the transport's bare refusal of an oversized request the form of every other limit.
-pub fn explain_oversize(response: http::Response<Body>) -> http::Response<Body> {
-    match Status::from_header_map(response.headers()) {
-        Some(status) if status.code() == Code::OutOfRange && status.details().is_empty() => {
-            Status::from(unreadable(status)).into_http()
-        }
-        _ => response,
     }
 }
 

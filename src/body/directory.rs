@@ -67,11 +67,15 @@ impl Directory {
     }
 
     fn opened(root: io::Result<Root>, path: &Path) -> Result<Self> {
-        let root = root.map_err(|cause| {
-            let action = format!("open the body store {}", path.display());
-            Error::io(Reason::StoreUnavailable, action, &cause)
-        })?;
-        Ok(Self(Arc::new(root)))
+        Ok(Self(Arc::new(root.map_err(|cause| cannot_open(path, &cause))?)))
+    }
+
+    /// Refuses a store that this program cannot read, and changes nothing in it.
+    pub fn check_format(path: &Path) -> Result<()> {
+        match fs::read(path.join(IDENTITY)).and_then(|bytes| parse_identity(&bytes)) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cannot_open(path, &cause)),
+            _ => Ok(()),
+        }
     }
 
     /// Random, and the same for as long as the directory lasts.
@@ -87,6 +91,10 @@ impl Directory {
         let root = self.0.clone();
         off_runtime(action, move || work(&root)).await
     }
+}
+
+fn cannot_open(path: &Path, cause: &io::Error) -> Error {
+    Error::io(Reason::StoreUnavailable, format!("open the body store {}", path.display()), cause)
 }
 
 fn lock(path: &Path) -> io::Result<fs::File> {
@@ -111,8 +119,11 @@ fn read_or_make_identity(disk: &dyn Disk) -> io::Result<String> {
     }
     // Also one that a killed process made: the shelves must not outlast it.
     disk.sync()?;
-    let bytes = disk.view(IDENTITY)?.read_all()?;
-    let text = String::from_utf8_lossy(&bytes);
+    parse_identity(&disk.view(IDENTITY)?.read_all()?)
+}
+
+fn parse_identity(bytes: &[u8]) -> io::Result<String> {
+    let text = String::from_utf8_lossy(bytes);
     let identity = text.trim_end().strip_prefix(FORMAT).and_then(Key::parse);
     identity.map(|key| key.to_string()).ok_or_else(|| {
         io::Error::other("its format is unknown; use the version of triggerd that wrote it")

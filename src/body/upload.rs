@@ -25,6 +25,8 @@ use crate::{
 };
 
 const MAX_ID_BYTES: usize = 200;
+/// Each has files open, or a part in memory.
+const MAX_OPEN: usize = 2000;
 /// Room is taken in steps of at least this, so that tiny chunks do not each wait for it.
 const ROOM_STEP: usize = 64 << 10;
 /// What a queued chunk costs besides its bytes.
@@ -103,6 +105,10 @@ impl Bodies {
             && record.fingerprint != spec.fingerprint.to_string()
         {
             return Err(other_content());
+        }
+        if self.sessions.len() >= MAX_OPEN {
+            let message = format!("{MAX_OPEN} uploads are open; finish or end some, and try again");
+            return Err(Reason::TooMany.because(message));
         }
         let (commands, inbox) = mpsc::unbounded_channel();
         let (opened, start) = oneshot::channel();

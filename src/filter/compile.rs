@@ -26,11 +26,14 @@ const MAX_BYTES: usize = 16 << 10;
 const MAX_DEPTH: u16 = 64;
 const MAX_PATTERNS: usize = 32;
 const PATTERN_BYTES: usize = 2 << 20;
+/// The library does not tell a pattern's size, so it counts as the first of these that holds it.
+const PATTERN_SIZES: [usize; 4] = [16 << 10, 128 << 10, 512 << 10, PATTERN_BYTES];
 /// The parser does not count chains such as `a ? b : c ? d : …` as nesting, and yet recurses on
 /// them. This holds the longest, and only the pages that are touched take memory.
 const PARSER_STACK: usize = 64 << 20;
 
-pub fn compile(text: &str) -> Result<Node> {
+/// Also returns the bytes that its regular expressions take at most.
+pub fn compile(text: &str) -> Result<(Node, usize)> {
     if text.len() > MAX_BYTES {
         return Err(over_limit(format!("is longer than {MAX_BYTES} bytes")));
     }
@@ -38,7 +41,9 @@ pub fn compile(text: &str) -> Result<Node> {
         let parser =
             PrattParser::new().max_recursion_depth(MAX_DEPTH).enable_ident_escape_syntax(true);
         let tree = parser.parse(text).map_err(syntax_error)?;
-        Lowering { text, locals: Vec::new(), depth: 0, patterns: 0 }.condition(&tree)
+        let mut lowering =
+            Lowering { text, locals: Vec::new(), depth: 0, patterns: 0, pattern_bytes: 0 };
+        lowering.condition(&tree).map(|root| (root, lowering.pattern_bytes))
     };
     thread::scope(|scope| {
         let parser =
@@ -137,6 +142,7 @@ struct Lowering<'a> {
     locals: Vec<&'a str>,
     depth: u16,
     patterns: usize,
+    pattern_bytes: usize,
 }
 
 impl<'a> Lowering<'a> {
@@ -320,7 +326,15 @@ impl<'a> Lowering<'a> {
         if self.patterns > MAX_PATTERNS {
             return Err(over_limit(format!("has more than {MAX_PATTERNS} regular expressions")));
         }
-        library::regex(pattern, PATTERN_BYTES).map_err(|cause| {
+        let mut compiled = Err(regex::Error::CompiledTooBig(0));
+        for size in PATTERN_SIZES {
+            compiled = library::regex(pattern, size);
+            if !matches!(compiled, Err(regex::Error::CompiledTooBig(_))) {
+                self.pattern_bytes += size;
+                break;
+            }
+        }
+        compiled.map_err(|cause| {
             if matches!(cause, regex::Error::CompiledTooBig(_)) {
                 return over_limit(format!(
                     "has a regular expression that takes over {PATTERN_BYTES} bytes"

@@ -177,3 +177,41 @@ impl<'de> Visitor<'de> for &mut Json {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value as Tree;
+
+    use super::*;
+
+    fn tree(value: Value) -> Tree {
+        match value {
+            Value::Null => Tree::Null,
+            Value::Bool(truth) => truth.into(),
+            Value::Int(n) => n.into(),
+            Value::Uint(n) => n.into(),
+            Value::Double(n) => n.into(),
+            Value::Array(json, array) => {
+                assert_eq!(json.children(array).count(), array.size());
+                json.children(array).map(tree).collect()
+            }
+            Value::Object(json, object) => {
+                let keys = json.children(object).step_by(2).map(tree);
+                let keys = keys.map(|key| key.as_str().unwrap().to_owned());
+                keys.map(|key| (key.clone(), tree(json.field(object, &key).unwrap()))).collect()
+            }
+            Value::String(text) => (&*text).into(),
+            _ => unreachable!("JSON has no other type"),
+        }
+    }
+
+    #[test]
+    fn fuzz_json() {
+        crate::fuzzing::run("json", 5000, 2 << 20, |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let ours = Json::parse(&text).ok().map(|json| tree(json.root()));
+            assert_eq!(ours, serde_json::from_str::<Tree>(&text).ok());
+            ours.is_some()
+        });
+    }
+}

@@ -24,7 +24,11 @@ use self::{
 use crate::{error::Result, panics::contain};
 
 #[derive(Debug)]
-pub struct Filter(Node);
+pub struct Filter {
+    root: Node,
+    /// What its regular expressions take at most.
+    pub pattern_bytes: usize,
+}
 
 impl Filter {
     /// Blank text gives no filter.
@@ -32,12 +36,12 @@ impl Filter {
         if text.trim().is_empty() {
             return Ok(None);
         }
-        compile::compile(text).map(|root| Some(Self(root)))
+        compile::compile(text).map(|(root, pattern_bytes)| Some(Self { root, pattern_bytes }))
     }
 
     /// Whether the message matches, or why that cannot be told.
     pub fn holds(&self, subject: &Subject) -> Result<bool, String> {
-        let truth = contain(|| Evaluation::new(subject).truth(&self.0));
+        let truth = contain(|| Evaluation::new(subject).truth(&self.root));
         match truth.ok_or("evaluating the filter failed")? {
             Ok(holds) => Ok(holds),
             Err(Stop::Undefined) => Ok(false),

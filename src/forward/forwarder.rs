@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     backoff::sleep_until_some,
+    budget::Charge,
     error::{Error, Reason, Result},
     message::{MAX_BATCH, dead_letter::Cause, time},
     producer::body_frames,
@@ -28,6 +29,8 @@ use crate::{
 };
 
 const WINDOW_BYTES: usize = 1 << 20;
+/// What an agent may hold whatever is left of the budget, so that no client can stop it.
+const GUARANTEED_BYTES: usize = 64 << 10;
 /// With this many under way, messages gather into larger windows instead.
 const MAX_WINDOWS: usize = 16;
 /// How long the windows under way get when the agent stops or pauses.
@@ -99,6 +102,7 @@ async fn attempt(
         gathered_bytes: 0,
         windows: FuturesOrdered::new(),
         flying_bytes: 0,
+        charge: agent.site.budget.charge(),
         disposing: None,
         revisit_at: None,
     };
@@ -133,6 +137,8 @@ struct Attempt<'a> {
     gathered_bytes: usize,
     windows: FuturesOrdered<JoinHandle<Landing>>,
     flying_bytes: usize,
+    /// For what is gathered and what is under way.
+    charge: Charge,
     /// A task, since a pause must not come between the error queue, the log and the books.
     disposing: Option<JoinHandle<Result<bool>>>,
     /// When to try again the messages that could not be redirected, and are held meanwhile.
@@ -155,12 +161,14 @@ impl Attempt<'_> {
     async fn forward(&mut self, mut changes: watch::Receiver<u64>) -> Result<()> {
         self.agent.count(self.spool).await?;
         loop {
+            self.charge.set(self.gathered_bytes + self.flying_bytes);
             let settings = self.agent.settings();
             let credit = self.credit(&settings);
             if let Some(credit) = credit {
                 let parcels = self.log.fetch(credit).await?.into_iter().map(Parcel::new);
                 self.gathered
                     .extend(parcels.inspect(|parcel| self.gathered_bytes += parcel.weight));
+                self.charge.set(self.gathered_bytes + self.flying_bytes);
             }
             let (free, wait) = (self.may_launch(), self.wait_for_window(&settings));
             let going = if let Some(Some(landing)) = self.windows.next().now_or_never() {
@@ -186,12 +194,14 @@ impl Attempt<'_> {
         }
     }
 
-    /// What to fetch, if the next window and the buffer have room.
+    /// What to fetch, if the next window, the buffer and the budget have room.
     fn credit(&self, settings: &Settings) -> Option<Credit> {
         let window = WINDOW_BYTES.min(settings.buffer_bytes / 2).max(1);
         let fits = self.windows.is_empty() || self.flying_bytes + window <= settings.buffer_bytes;
         let count = self.pace.window_limit.saturating_sub(self.gathered.len());
-        let bytes = window.saturating_sub(self.gathered_bytes);
+        let guaranteed = GUARANTEED_BYTES.saturating_sub(self.gathered_bytes + self.flying_bytes);
+        let spare = self.charge.allowance().max(guaranteed);
+        let bytes = window.saturating_sub(self.gathered_bytes).min(spare);
         (fits && count > 0 && bytes > 0).then_some(Credit { count, bytes })
     }
 

@@ -2,6 +2,7 @@ use prost_types::Timestamp;
 
 use super::{
     Destination, MAX_HEADER_BYTES, MAX_SENT_BODY, Message, RESERVED_PREFIX, Value, new_message_id,
+    time::SECONDS,
 };
 use crate::{
     error::{Error, Reason, Result, quote},
@@ -10,8 +11,6 @@ use crate::{
 
 const MAX_PROPERTIES: usize = 256;
 const MAX_PRIORITY: u32 = 9;
-/// The years 1 to 9999, which is what a protobuf timestamp may hold.
-const SECONDS: std::ops::RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
 
 /// Checks a client's message, then gives it an id and a send time if it has none.
 pub fn prepare(message: &mut Message, now: Timestamp) -> Result<()> {

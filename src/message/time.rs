@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 /// Keeps every deadline within what `Instant` can hold.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
+/// The years 1 to 9999, which is what a protobuf timestamp may hold.
+pub const SECONDS: std::ops::RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
+
 pub fn now_millis() -> i64 {
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
     since_epoch.unwrap_or_default().as_millis() as i64
@@ -24,6 +27,11 @@ pub fn timestamp(millis: i64) -> Timestamp {
         seconds: millis.div_euclid(1000),
         nanos: millis.rem_euclid(1000) as i32 * 1_000_000,
     }
+}
+
+/// For a time from a foreign header. Clients fail on a timestamp outside [`SECONDS`].
+pub fn checked_timestamp(millis: i64) -> Option<Timestamp> {
+    Some(timestamp(millis)).filter(|time| SECONDS.contains(&time.seconds))
 }
 
 /// Reads a request's duration. Zero counts as unset.

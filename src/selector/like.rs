@@ -1,5 +1,5 @@
 /// Matching costs up to the pattern's length for each character of the value.
-const MAX_CHARS: usize = 1024;
+pub const MAX_CHARS: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Piece {
@@ -30,6 +30,11 @@ impl Pattern {
         Ok(Self(pieces))
     }
 
+    /// How many pieces matching may try for each character of the value.
+    pub fn cost(&self) -> usize {
+        self.0.iter().skip_while(|&&piece| piece != Piece::AnyRun).skip(1).count()
+    }
+
     /// The pattern, with a backslash as its escape character.
     pub fn text(&self) -> String {
         let written = self.0.iter().flat_map(|piece| match *piece {
@@ -47,6 +52,9 @@ impl Pattern {
         let mut latest_run = None;
         loop {
             if let [Piece::AnyRun, rest @ ..] = pieces {
+                if rest.is_empty() {
+                    return true;
+                }
                 pieces = rest;
                 latest_run = Some((rest, chars.clone()));
                 continue;

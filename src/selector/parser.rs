@@ -1,6 +1,10 @@
 use std::collections::HashSet;
 
-use super::{Fault, lexer::Token, like::Pattern};
+use super::{
+    Fault,
+    lexer::Token,
+    like::{MAX_CHARS, Pattern},
+};
 
 /// Bounds the recursion of parsing, evaluating and dropping. Chains are flat, so only parentheses
 /// and prefix operators nest.
@@ -68,7 +72,7 @@ pub fn parse(mut tokens: Vec<(usize, Token)>) -> Parsed<Option<Expr>> {
         return Ok(None);
     }
     tokens.reverse();
-    let mut parser = Parser { tokens, depth: 0 };
+    let mut parser = Parser { tokens, depth: 0, cost: 0 };
     let root = parser.typed(Type::Condition, Parser::or)?;
     match parser.next() {
         (_, Token::End) => Ok(Some(root)),
@@ -80,6 +84,8 @@ struct Parser {
     /// In reverse. The end token is never taken off.
     tokens: Vec<(usize, Token)>,
     depth: usize,
+    /// Of the patterns so far, which are all matched against each message.
+    cost: usize,
 }
 
 impl Parser {
@@ -211,7 +217,13 @@ impl Parser {
             let one = text.parse::<char>();
             escape = Some(one.map_err(|_| Fault(offset, "expected one character".into()))?);
         }
-        Pattern::new(&pattern, escape).map_err(|fault| Fault(offset, fault))
+        let pattern = Pattern::new(&pattern, escape).map_err(|fault| Fault(offset, fault))?;
+        self.cost += pattern.cost();
+        if self.cost > MAX_CHARS {
+            let fault = format!("patterns with over {MAX_CHARS} characters after a % in all");
+            return Err(Fault(offset, fault));
+        }
+        Ok(pattern)
     }
 
     fn string(&mut self) -> Parsed<(usize, String)> {

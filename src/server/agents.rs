@@ -69,6 +69,12 @@ pub async fn open(
     Ok((Agents::new(agents), locks))
 }
 
+/// The directories of the agents that send.
+pub fn homes(config: &Config, dir: &DataDir) -> impl Iterator<Item = PathBuf> {
+    let all = config.connections.iter();
+    all.filter_map(move |(Text(name), wanted)| Some(home(dir, &paging_directory(wanted)?, &name.0)))
+}
+
 fn far(wanted: &ConnectionConfig, connection: &Connection) -> Result<Far> {
     match &wanted.url.0 {
         _ if connection.transacted => {

@@ -41,7 +41,7 @@ impl Handshakes {
             let io = accepted.inspect_err(report).ok()?;
             let certificate = io.get_ref().1.peer_certificates().and_then(<[_]>::first);
             let peer = Peer::new(Some(from), certificate.map(|der| &der[..]));
-            Some(Socket { io: Box::new(io), peer })
+            Some(Socket { io: Box::new(io), peer, seat: None })
         }));
     }
 

@@ -9,21 +9,21 @@ use std::{
     time::Duration,
 };
 
-use axum::{
-    extract::connect_info::Connected,
-    serve::{self, IncomingStream},
-};
+use axum::serve;
 use futures_util::stream;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::Server};
-use tower::util::{MapRequestLayer, MapResponseLayer};
 
-use super::{handshakes::Handshakes, security_config::SocketAccess, socket::Socket};
+use super::{
+    handshakes::Handshakes,
+    seats::{self, Seats},
+    security_config::SocketAccess,
+    socket::Socket,
+};
 use crate::{
     access::Peer,
     api,
-    budget::Budget,
     error::{Error, Reason, Result},
     tls::{self, ServerTls},
     transport::{Address, FRAME_BYTES},
@@ -34,6 +34,7 @@ use crate::{
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 const MAX_CALLS_A_CONNECTION: u32 = 4096;
+const MAX_METADATA_BYTES: u32 = 16 << 10;
 /// Finds dead clients, which would otherwise keep their deliveries.
 const KEEPALIVE: Duration = Duration::from_secs(20);
 const UNIX_BACKLOG: u32 = 1024;
@@ -123,24 +124,22 @@ impl Listener {
         self,
         routes: Routes,
         guard: api::Guard,
-        budget: Budget,
         intake: api::Intake,
         stop: CancellationToken,
     ) {
-        let meter = move |response| api::meter(api::explain_oversize(response), budget.clone());
         let router = Server::builder()
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
+            .http2_max_header_list_size(MAX_METADATA_BYTES)
             .http2_keepalive_interval(Some(KEEPALIVE))
             .http2_keepalive_timeout(Some(KEEPALIVE))
             .layer(tower::layer::layer_fn(api::CountCalls))
             .layer(guard)
-            .layer(MapRequestLayer::new(move |request| intake.count(request)))
-            .layer(MapResponseLayer::new(meter))
+            .layer(intake)
             .add_routes(routes);
-        let incoming = stream::unfold(self, async |mut listener| {
+        let incoming = stream::unfold(Seats::new(self, seats::in_http2), async |mut listener| {
             Some((io::Result::Ok(serve::Listener::accept(&mut listener).await.0), listener))
         });
         if let Err(cause) = router.serve_with_incoming_shutdown(incoming, stop.cancelled()).await {
@@ -149,23 +148,19 @@ impl Listener {
     }
 
     pub async fn serve_http(self, router: axum::Router, stop: CancellationToken) {
-        let serving = axum::serve(self, router.into_make_service_with_connect_info::<Peer>());
+        let seats = Seats::new(self, seats::in_http1);
+        let serving = axum::serve(seats, router.into_make_service_with_connect_info::<Peer>());
         if let Err(cause) = serving.with_graceful_shutdown(stop.cancelled_owned()).await {
             tracing::error!(%cause, "the HTTP listener failed");
         }
     }
-}
 
-/// Accepts through axum, which pauses instead of spinning when file descriptors run out.
-impl serve::Listener for Listener {
-    type Io = Socket;
-    type Addr = ();
-
-    async fn accept(&mut self) -> (Socket, ()) {
-        let socket = match self {
+    /// Accepts through axum, which pauses instead of spinning when file descriptors run out.
+    pub async fn accept(&mut self) -> Socket {
+        match self {
             Self::Tcp(listener) => {
                 let (io, from) = accept_tcp(listener).await;
-                Socket { io: Box::new(io), peer: Peer::new(Some(from), None) }
+                Socket { io: Box::new(io), peer: Peer::new(Some(from), None), seat: None }
             }
             Self::Tls(listener, handshakes) => loop {
                 tokio::select! {
@@ -175,20 +170,9 @@ impl serve::Listener for Listener {
             },
             Self::Unix(listener, _) => {
                 let (io, _) = serve::Listener::accept(listener).await;
-                Socket { io: Box::new(io), peer: Peer::default() }
+                Socket { io: Box::new(io), peer: Peer::default(), seat: None }
             }
-        };
-        (socket, ())
-    }
-
-    fn local_addr(&self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Connected<IncomingStream<'_, Listener>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
-        stream.io().peer.clone()
+        }
     }
 }
 

@@ -11,6 +11,7 @@ mod data_dir;
 mod declared;
 mod fault;
 mod file_config;
+mod formats;
 mod forward_config;
 mod handshakes;
 mod listener;
@@ -23,6 +24,7 @@ mod reading;
 mod registry;
 mod reload;
 mod replicas;
+mod seats;
 mod security;
 mod security_config;
 mod socket;
@@ -133,15 +135,16 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
     reloader.start(&parts.api, security.users.clone(), draining.clone()).await;
     let (routes, health) = parts.api.clone().routes()?;
     api::report_health(&health, ServingStatus::Serving).await;
-    let intake = api::Intake::new(&parts.api.context.budget);
-    console.set_started(routes.clone(), parts.api.context.budget.clone(), intake.clone());
+    let budget = &parts.api.context.budget;
+    let meter = api::Meter { budget: budget.clone(), dir: data_dir.path().into() };
+    let intake = api::Intake::new(budget, meter);
+    console.set_started(routes.clone(), budget.clone(), intake.clone());
     probes.set_started(&parts.api, data_dir.path());
     for listener in listeners {
         tracing::info!(address = %listener.address(), "serving gRPC");
         serving.spawn(listener.serve_grpc(
             routes.clone(),
             guard.clone(),
-            parts.api.context.budget.clone(),
             intake.clone(),
             parts.api.stopped.clone(),
         ));

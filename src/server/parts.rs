@@ -12,6 +12,7 @@ use super::{
     connections,
     data_dir::DataDir,
     declared::Declared,
+    formats,
     replicas::{self, Joins},
 };
 use crate::{
@@ -54,11 +55,14 @@ impl Parts {
     ) -> Result<Self> {
         let endpoints = config.endpoints()?;
         let budget = budget(config);
-        let state = Arc::new(Local::open(&dir.state())?);
+        // Every store that can refuse its format does so before a local one changes.
+        formats::check(dir.path())?;
+        agents::homes(config, dir).try_for_each(|home| formats::check(&home))?;
         let shared = match &config.state {
             Some(wanted) => Some(wanted.open().await.map_err(|error| error.at("state"))?),
             None => None,
         };
+        let state = Arc::new(Local::open(&dir.state())?);
         let joins = Joins(state.clone(), shared.clone());
         let mut opened = connections::open(config, dir, joins, &budget)?;
         let (agents, locks) =

@@ -9,11 +9,13 @@ use std::{
 use axum::extract::ConnectInfo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::seats::Seat;
 use crate::{access::Peer, provider::remote};
 
 pub struct Socket {
     pub io: Box<dyn remote::Socket>,
     pub peer: Peer,
+    pub seat: Option<Seat>,
 }
 
 /// In axum's form, so that gRPC and HTTP requests have the same extension.
@@ -31,7 +33,12 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(cx, buffer)
+        let before = buffer.filled().len();
+        let read = Pin::new(&mut self.io).poll_read(cx, buffer);
+        if let Some(seat) = &mut self.seat {
+            seat.handle_read(buffer.filled().len() - before, cx)?;
+        }
+        read
     }
 }
 

@@ -28,6 +28,7 @@ use crate::{
 
 const MAX_SOURCES: usize = 32;
 const MAX_RULES: usize = 64;
+const MAX_PATTERN_BYTES: usize = 64 << 20;
 const MAX_CONCURRENCY: u32 = 10_000;
 const DEFAULT_SEND_BATCH: usize = 1000;
 const MAX_DEFINITION_BYTES: usize = 256 << 10;
@@ -83,7 +84,19 @@ impl Plan {
         let ack_mode = ack_mode(trigger.ack_mode)?;
         let detection = trigger.duplicate_detection.clone().unwrap_or_default();
         let monitor_interval = trigger.resource_monitor_interval;
-        let rule = |rule: &_| Rule::new(rule, &connection, connections);
+        let mut pattern_bytes = 0;
+        let rule = |rule: &_| {
+            let rule = Rule::new(rule, &connection, connections)?;
+            pattern_bytes += rule.filter.as_ref().map_or(0, |filter| filter.pattern_bytes);
+            if pattern_bytes > MAX_PATTERN_BYTES {
+                let message = format!(
+                    "the trigger's regular expressions take over {MAX_PATTERN_BYTES} bytes when \
+                     compiled; simplify them, or use ASCII classes"
+                );
+                return Err(Reason::LimitExceeded.because(message).at("filter"));
+            }
+            Ok(rule)
+        };
         let rules = each("rules", &trigger.rules, MAX_RULES, rule)?;
         let plan = Self {
             name: trigger.name.as_str().into(),

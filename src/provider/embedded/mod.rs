@@ -77,6 +77,12 @@ impl Embedded {
         Self::on(Arc::new(disk), Limits::for_disk(total)).map_err(|error| error.at(dir.display()))
     }
 
+    /// Refuses a log that this program cannot read, and changes nothing in it.
+    pub fn check_format(dir: &Path) -> Result<()> {
+        let disk = Directory::create(dir).map_err(|cause| recovery::failure(&cause));
+        disk.and_then(|disk| recovery::check_format(&disk)).map_err(|error| error.at(dir.display()))
+    }
+
     fn on(disk: Arc<dyn Disk>, limits: Limits) -> Result<Self> {
         let (files, state, tail) = recovery::recover(disk, &limits)?;
         let shared = Shared::new(files, limits, state);

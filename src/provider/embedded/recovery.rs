@@ -29,6 +29,10 @@ pub fn recover(disk: Arc<dyn Disk>, limits: &Limits) -> Result<(Files, State, Ta
     recovered.map_err(|cause| failure(&cause))
 }
 
+pub fn check_format(disk: &dyn Disk) -> Result<()> {
+    read_salt(disk, &disk.list().map_err(|cause| failure(&cause))?).map(drop)
+}
+
 pub fn failure(cause: &io::Error) -> Error {
     Error::io(Reason::BrokerUnavailable, "open the message log", cause)
 }

@@ -94,8 +94,9 @@ pub fn decode(headers: Option<&HeaderMap>, body: Bytes, at: Option<Position>) ->
 /// Reads a header block as a stream stored it, whatever its bytes.
 pub fn decode_raw(block: &[u8], body: Bytes, at: Position) -> Message {
     let mut headers = BTreeMap::<_, Vec<u8>>::new();
-    let lines = block.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-    for line in lines.filter(|line| !line.is_empty() && !line.starts_with(VERSION.as_bytes())) {
+    let mut lines = block.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).peekable();
+    lines.next_if(|first| first.starts_with(VERSION.as_bytes()));
+    for line in lines.filter(|line| !line.is_empty()) {
         let mut parts = line.splitn(2, |&byte| byte == b':').map(<[u8]>::trim_ascii);
         let name = String::from_utf8_lossy(parts.next().unwrap_or_default());
         let value = parts.next().unwrap_or_default();
@@ -136,4 +137,34 @@ fn complete(mut message: Message, at: Option<Position>) -> Message {
         message.send_time.get_or_insert(time::timestamp(millis));
     }
     message
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_may_be_named_like_the_first_line() {
+        let at = Position { stream: "s", sequence: 1, millis: 1 };
+        let message = decode_raw(b"NATS/1.0\r\nNATS/1.0-x: kept\r\n", Bytes::new(), at);
+        assert_eq!(message.text_property("NATS/1.0-x"), Some("kept"));
+    }
+
+    /// Kafka and Redis share all of this but the alphabet.
+    #[test]
+    fn fuzz_text_headers() {
+        let read = |block: &[u8]| {
+            decode_raw(block, Bytes::new(), Position { stream: "s", sequence: 1, millis: 1 })
+        };
+        crate::fuzzing::run("headers", 3000, 1 << 20, |bytes| {
+            let foreign = read(bytes);
+            crate::fuzzing::assert_times_are_valid(&foreign);
+            let mut block = format!("{VERSION}\r\n");
+            ALPHABET.encode(&foreign, |name, value| block += &format!("{name}: {value}\r\n"));
+            assert!(is_readable(block.as_bytes()));
+            assert_eq!(block.len() + 2, header_bytes(&foreign));
+            assert_eq!(format!("{:?}", read(block.as_bytes())), format!("{foreign:?}"));
+            is_readable(bytes)
+        });
+    }
 }

@@ -187,13 +187,13 @@ fn count(native: &BasicProperties, header: &str) -> Option<u32> {
 
 /// `None` if the header is not one of these, or its value does not suit.
 fn set_field(message: &mut Message, name: &str, value: &AMQPValue) -> Option<()> {
-    let time = || integer(value).filter(|millis| millis.unsigned_abs() / 1000 <= MAX_SECONDS);
+    let time = || time::checked_timestamp(integer(value)?);
     let small = || i32::try_from(integer(value)?).ok();
     let text = || String::from_utf8(value.as_long_string()?.as_bytes().to_vec()).ok();
     match name {
-        SEND_TIME => message.send_time = Some(time::timestamp(time()?)),
-        EXPIRE_TIME => message.expire_time = Some(time::timestamp(time()?)),
-        DELIVERY_TIME => message.delivery_time = Some(time::timestamp(time()?)),
+        SEND_TIME => message.send_time = Some(time()?),
+        EXPIRE_TIME => message.expire_time = Some(time()?),
+        DELIVERY_TIME => message.delivery_time = Some(time()?),
         GROUP => message.group_id = text()?,
         REPLY_TO => message.reply_to = text()?,
         BODY_KIND => message.set_body_kind(BodyKind::try_from(small()?).ok()?),
@@ -313,10 +313,13 @@ fn text(text: &str) -> AMQPValue {
 }
 
 fn fits(text: &str) -> bool {
-    text.len() <= MAX_SHORT_STRING_LENGTH
+    text.len() <= MAX_SHORT_STRING_LENGTH && !text.contains('\0')
 }
 
 fn short(text: &str) -> Result<ShortString> {
+    if text.contains('\0') {
+        return Err(Reason::Unsupported.because("RabbitMQ takes no zero byte here; remove it"));
+    }
     let long = |_| format!("RabbitMQ has room for 255 bytes here, not {}; shorten it", text.len());
     ShortString::try_new(text).map_err(|cause| Reason::LimitExceeded.because(long(cause)))
 }

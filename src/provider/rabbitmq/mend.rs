@@ -145,7 +145,8 @@ impl<'a> Copier<'a, '_> {
         let size = self.take(1)?[0];
         let encoded;
         let mut text = self.take(size.into())?;
-        if str::from_utf8(text).is_err() {
+        // The library reads a zero byte, but could not write it into a dead letter.
+        if str::from_utf8(text).is_err() || text.contains(&0) {
             encoded = percent_encode(text, ESCAPED).to_string();
             text = &encoded.as_bytes()[..encoded.len().min(u8::MAX.into())];
         }

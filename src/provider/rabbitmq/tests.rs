@@ -186,3 +186,43 @@ fn a_renewed_message_goes_nowhere_else_and_keeps_its_count() {
     let names = codec::decode(&copy, Default::default()).properties.into_keys();
     assert_eq!(Vec::from_iter(names), ["a", "amqp_app_id", "amqp_user_id"]);
 }
+
+#[test]
+fn a_time_before_the_year_one_stays_a_property() {
+    let mut headers = FieldTable::default();
+    headers.insert("triggerd-send-time".into(), AMQPValue::LongLongInt(-100_000_000_000_000));
+    let message = codec::decode(&BasicProperties::default().with_headers(headers), "".into());
+    assert_eq!((message.send_time, message.properties.len()), (None, 1));
+}
+
+#[test]
+fn a_zero_byte_is_refused_by_name_and_escaped_in_a_foreign_message() {
+    let own = Message { correlation_id: "a\0".into(), ..Message::default() };
+    assert_eq!(codec::encode(&own).unwrap_err().field(), Some("correlation_id"));
+    let foreign = codec::decode(&parsed(b"\x04\x00\x02a\0"), "".into());
+    assert_eq!(foreign.correlation_id, "a%00");
+    assert!(!written(&codec::encode(&foreign).unwrap()).is_empty());
+}
+
+#[test]
+fn fuzz_rabbitmq_headers() {
+    crate::fuzzing::run("rabbitmq", 3000, 2 << 20, |bytes| {
+        // The bytes as frames, and as the properties within one.
+        mended(bytes, crate::fuzzing::step(bytes));
+        let frame = mended(&header_frame(bytes), crate::fuzzing::step(bytes));
+        assert_eq!(frame, mended(&header_frame(bytes), 1 << 16));
+        assert_eq!(frame, mended(&frame, 1 << 16));
+        let Ok((_, native)) = parse_properties(&frame[19..frame.len() - 1]) else { return false };
+        let foreign = codec::decode(&native, "body".into());
+        crate::fuzzing::assert_times_are_valid(&foreign);
+        let sent = match codec::encode(&foreign) {
+            // The broker passes on no such number.
+            Err(error) if error.to_string().contains("finite") => return false,
+            sent => sent.unwrap(),
+        };
+        let again = codec::decode(&parsed(&written(&sent)), "".into());
+        assert_eq!(again.id, foreign.id);
+        assert!(again.properties.keys().eq(foreign.properties.keys()));
+        !foreign.properties.is_empty()
+    });
+}

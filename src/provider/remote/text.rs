@@ -178,7 +178,7 @@ fn set_field(message: &mut Message, name: &str, text: &str) -> Option<()> {
     if let Some(field) = text_field(message, name) {
         text.clone_into(field);
     } else if let Some(field) = time_field(message, name) {
-        *field = Some(time::timestamp(read(text)?));
+        *field = Some(time::checked_timestamp(read(text)?)?);
     } else {
         match name {
             PRIORITY => message.priority = Some(read(text).filter(|&priority| priority <= 9)?),
@@ -270,6 +270,12 @@ mod tests {
             }
             prop_assert_eq!(decoded(&headers), message);
         }
+    }
+
+    #[test]
+    fn a_time_that_no_timestamp_holds_stays_text() {
+        let message = decoded(&[(TIMES[0].into(), i64::MAX.to_string())]);
+        assert!(message.send_time.is_none() && message.text_property(TIMES[0]).is_some());
     }
 
     #[test]

@@ -4,7 +4,7 @@
 //! (4 bytes, big-endian) of what follows, which is one length-delimited [`Record`].
 
 use std::{
-    io,
+    fs, io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -19,6 +19,8 @@ use crate::{
     message::Destination,
 };
 
+const FORMAT: u32 = 1;
+
 /// Its methods block.
 pub struct Checkpoint {
     path: PathBuf,
@@ -32,6 +34,9 @@ struct Record {
     serial: u64,
     #[prost(bytes = "vec", tag = "2")]
     content: Vec<u8>,
+    /// Later formats keep the checksum, the length and this field.
+    #[prost(uint32, tag = "3")]
+    format: u32,
 }
 
 impl Checkpoint {
@@ -75,7 +80,7 @@ impl Checkpoint {
     }
 
     pub fn save(&mut self, content: Vec<u8>) -> Result<()> {
-        self.write(Record { serial: self.serial + 1, content })
+        self.write(Record { serial: self.serial + 1, content, format: FORMAT })
     }
 
     fn write(&mut self, record: Record) -> Result<()> {
@@ -87,6 +92,25 @@ impl Checkpoint {
         self.serial = serial;
         Ok(())
     }
+}
+
+/// Refuses a source's directory if it has a position in a newer format. It only reads.
+pub fn check_format(dir: &Path) -> Result<()> {
+    for entry in fs::read_dir(dir).map_err(|cause| failure(dir, &cause))? {
+        let path = entry.map_err(|cause| failure(dir, &cause))?.path();
+        if !path.extension().is_some_and(|turn| turn == "0" || turn == "1") {
+            continue;
+        }
+        let bytes = fs::read(&path).map_err(|cause| failure(&path, &cause))?;
+        if let Some(Record { format, .. }) = parse(&bytes).filter(|found| found.format > FORMAT) {
+            return Err(Reason::Unsupported.because(format!(
+                "the position in {} has format {format}, and this program reads format {FORMAT}; \
+                 run the version of triggerd that wrote it",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// 32 hexadecimal digits, the same for the same parts.

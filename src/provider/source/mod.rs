@@ -23,7 +23,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 
-pub use self::adapter::provider;
+pub use self::{adapter::provider, checkpoint::check_format};
 use super::{Credit, Page, Provider};
 use crate::{
     body::Bodies,

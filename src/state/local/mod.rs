@@ -89,6 +89,11 @@ impl Local {
         Self::open_on(Disk::new(dir)?, LAYER_BYTES)
     }
 
+    /// Refuses a store that this program cannot read, and changes nothing in it.
+    pub fn check_format(dir: &Path) -> Result<()> {
+        if dir.join("format").exists() { Disk::new(dir)?.check_format() } else { Ok(()) }
+    }
+
     fn open_on(disk: Disk, layer_bytes: usize) -> Result<Self> {
         disk.check_format()?;
         Self::start(&disk, layer_bytes).map_err(|cause| {

@@ -194,3 +194,19 @@ impl<'a> Decoder<'a> {
         str::from_utf8(self.field()?).ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::state::local::layer::Layer;
+
+    /// What a record could hold if its checksum were right.
+    #[test]
+    fn fuzz_journal_operations() {
+        crate::fuzzing::run("operations", 5000, 2 << 20, |bytes| {
+            let valid = Layer::new(1).apply(bytes).is_ok();
+            // Commits are joined into one record, so none may depend on where it ends.
+            assert!(!valid || Layer::new(1).apply(&bytes.repeat(2)).is_ok());
+            valid
+        });
+    }
+}

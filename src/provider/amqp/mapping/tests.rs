@@ -101,3 +101,17 @@ fn a_stream_too_long_to_read_as_values_still_round_trips() {
     message.body = format!("[{}1]", "1,".repeat(super::value::MAX_VALUES)).into();
     assert!(decoded(encoded(&message)) == message);
 }
+
+#[test]
+fn fuzz_amqp_messages() {
+    // An array's elements may take no bytes, so only the limit on values bounds the memory.
+    crate::fuzzing::run("amqp", 2000, 128 << 20, |bytes| {
+        let foreign = decoded(bytes.to_vec());
+        crate::fuzzing::assert_times_are_valid(&foreign);
+        let again = decoded(encoded(&foreign));
+        assert_eq!((&again.id, again.body_kind), (&foreign.id, foreign.body_kind));
+        assert!(again.body == foreign.body, "the body changed");
+        assert_eq!(format!("{:?}", again.properties), format!("{:?}", foreign.properties));
+        !foreign.id.is_empty() && !foreign.properties.is_empty()
+    });
+}
