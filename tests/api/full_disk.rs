@@ -58,6 +58,43 @@ impl Drop for SmallDisk {
 
 #[tokio::test]
 #[ignore = "needs `unshare -Urm` and `nsenter`, to mount a tmpfs"]
+async fn a_message_stays_unacknowledged_while_no_dead_letter_can_be_stored() {
+    let mut server = Server::start().await;
+    server.kill();
+    let disk = SmallDisk::mount(&server.data_dir()).await;
+    disk.boot(&mut server).await;
+    server.create_consumer(consumer("c", "q")).await.unwrap();
+    server.create_trigger(trigger("t", &["in"], "s")).await.unwrap();
+    let data = noise(2 * MIB);
+    for queue in ["q", "in"] {
+        server.send(queue, [carrying(&data)]).await;
+    }
+    let mut worker = server.worker(&["s"], 0).await;
+    let (running, held) = (worker.next().await, server.receive("c", 1).await);
+    disk.fill();
+    worker.answer(&running, OutcomeKind::FatalError);
+    let reject = |held: &[Delivery]| RejectRequest { ack_ids: ack_ids(held), error: "no".into() };
+    let refused = server.consumers().reject(reject(&held)).await;
+    assert_eq!(refusal(refused).1, "DISK_FULL");
+    eventually(async || server.log().contains("dead.trigger.t").then_some(())).await;
+    server.kill();
+    disk.boot(&mut server).await;
+    let depths = async |server: &Server| {
+        let queues = ["q", "in", "dead.consumer.c", "dead.trigger.t"];
+        futures_util::future::join_all(queues.map(|queue| server.depth(queue))).await
+    };
+    assert_eq!(depths(&server).await, [1, 1, 0, 0]);
+
+    fs::remove_file(disk.path.join("filler")).unwrap();
+    let mut worker = server.worker(&["s"], 0).await;
+    let running = worker.next().await;
+    worker.answer(&running, OutcomeKind::FatalError);
+    server.consumers().reject(reject(&server.receive("c", 1).await)).await.unwrap();
+    eventually(async || (depths(&server).await == [0, 0, 1, 1]).then_some(())).await;
+}
+
+#[tokio::test]
+#[ignore = "needs `unshare -Urm` and `nsenter`, to mount a tmpfs"]
 async fn full_disk_refuses_sends_keeps_delivering_and_loses_nothing() {
     let mut server = Server::start().await;
     server.kill();

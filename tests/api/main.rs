@@ -14,6 +14,7 @@ mod configuration;
 mod console;
 mod consumers;
 mod declared;
+mod faults;
 mod forward_failures;
 mod forward_outages;
 mod forward_receiving;
@@ -23,6 +24,9 @@ mod full_disk;
 mod harness;
 #[cfg(target_os = "linux")]
 mod history;
+mod keeping;
+#[cfg(target_os = "linux")]
+mod limits;
 mod pki;
 mod receivers;
 mod receiving;
