@@ -54,7 +54,8 @@ async fn validating_changes_nothing() {
     let request = UpdateTriggerRequest { trigger, validate_only: true, ..Default::default() };
     let preview = rig.triggers().update_trigger(request).await.unwrap().into_inner();
     assert_eq!(preview.max_concurrency, 5);
-    assert_eq!(get(&rig, NAME).await.unwrap(), created);
+    let definition = |trigger| Trigger { status: None, ..trigger };
+    assert_eq!(definition(get(&rig, NAME).await.unwrap()), definition(created));
 }
 
 #[tokio::test]

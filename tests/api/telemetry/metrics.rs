@@ -158,16 +158,15 @@ async fn while_the_stores_open_the_server_is_alive_and_not_ready() {
     let (mut server, port) = (Server::start().await, Port(free_address()));
     server.terminate().await;
     // Reading a pipe blocks the start until the test writes to it.
-    let format = server.data_dir().join("state/format");
-    let version = fs::read(&format).unwrap();
-    fs::remove_file(&format).unwrap();
-    assert!(Command::new("mkfifo").arg(&format).status().unwrap().success());
+    let position = server.data_dir().join("source-old/position.0");
+    fs::create_dir(position.parent().unwrap()).unwrap();
+    assert!(Command::new("mkfifo").arg(&position).status().unwrap().success());
     let mut command = server.serve_command();
     command.env("TRIGGERD_HTTP_LISTEN", &port.0);
     tokio::join!(server.boot_with(command), async {
         assert_eq!(port.get("/healthz").await.0, 200);
         assert_eq!(port.get("/readyz").await, (503, "starting\n".into()));
-        tokio::fs::write(&format, version).await.unwrap();
+        tokio::fs::write(&position, "").await.unwrap();
     });
     assert_eq!(port.get("/readyz").await.0, 200);
 }
