@@ -146,7 +146,12 @@ async fn a_retry_waits_for_its_delay_unless_it_is_asked_for() {
     assert_eq!(central.depth("q").await, 0);
     edge.agents().retry_agent(RetryAgentRequest::default()).await.unwrap();
     assert_eq!(edge.flush().await.next_retry_time, None);
-    assert!(Shell::at(&edge.address).text("agent list").await.contains("earlier: the call to the far side"));
+    assert!(
+        Shell::at(&edge.address)
+            .text("agent list")
+            .await
+            .contains("earlier: the call to the far side")
+    );
 
     // A link that breaks while it is idle costs no delay.
     central.crash().await;
