@@ -148,9 +148,7 @@ impl Triggers {
         // A deleted trigger of this name may have left these.
         let state: &dyn State = shared.map_or(&*self.context.state, |store| &**store);
         let stale_joins = backlog::has_open_joins(state, &trigger.name).await?;
-        let replays =
-            plan.connection.provider.depth(&dead_letters::replay_queue(&trigger.name)).await;
-        let replays = replays.is_ok_and(|depth| depth.is_some_and(|depth| depth.messages > 0));
+        let replays = self.has_replays(&trigger).await;
         if disabled {
             backlog::declare_subscriptions(&plan).await?;
         }
@@ -173,6 +171,15 @@ impl Triggers {
         drop(changing);
         handle.await_receivers().await;
         Ok(handle.describe())
+    }
+
+    /// Whether dead letters wait for a trigger of this name, as far as its broker tells now.
+    pub async fn has_replays(&self, trigger: &proto::Trigger) -> bool {
+        let Ok(connection) = self.context.connections.get(&trigger.connection) else {
+            return false;
+        };
+        let depth = connection.provider.depth(&dead_letters::replay_queue(&trigger.name)).await;
+        depth.is_ok_and(|depth| depth.is_some_and(|depth| depth.messages > 0))
     }
 
     pub fn get(&self, name: &str) -> Result<proto::Trigger> {

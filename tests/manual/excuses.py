@@ -16,6 +16,7 @@ EXCUSES = [
     ("docs/load-testing.md", "ghz ", EXAMPLES),
     ("docs/testing.md", "cargo ", BUILD),
     ("docs/testing.md", "TRIGGERD_SCHEDULES=", BUILD),
+    ("docs/testing.md", "TRIGGERD_FUZZ_SCALE=", BUILD),
     ("docs/testing.md", "deploy/check ", ".ci/run runs it"),
     ("docs/testing.md", "npm ", "It needs Chromium; .ci/run runs the lint and the tests"),
     ("docs/testing.md", "scripts/broker install ", ".ci/run runs it"),

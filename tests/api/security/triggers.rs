@@ -147,3 +147,25 @@ async fn replaying_needs_the_right_to_see_the_dead_letters() {
     let replay = ReplayDeadLettersRequest { trigger: "t".into(), ..Default::default() };
     assert_denied(rig.user("operator").triggers().replay_dead_letters(replay).await, "trigger");
 }
+
+#[tokio::test]
+async fn taking_a_deleted_triggers_name_does_not_give_its_replays() {
+    let rights = "{allow: [admin], triggers: ['*']}, {allow: [send], services: [s]},
+                  {allow: [receive], destinations: [own]}";
+    let rig = Rig::new(&[("author", rights)]).await;
+    rig.create_trigger(trigger("t", &["q"], "s")).await.unwrap();
+    rig.send("q", [message("secret")]).await;
+    let mut worker = rig.worker(&["s"], 0).await;
+    let invocation = worker.next().await;
+    worker.answer(&invocation, OutcomeKind::FatalError);
+    rig.await_depth("dead.trigger.t", 1).await;
+    rig.triggers().disable_trigger(DisableTriggerRequest { name: "t".into() }).await.unwrap();
+    let replay = ReplayDeadLettersRequest { trigger: "t".into(), ..Default::default() };
+    rig.triggers().replay_dead_letters(replay).await.unwrap();
+    let delete = DeleteTriggerRequest { name: "t".into(), ..Default::default() };
+    rig.triggers().delete_trigger(delete).await.unwrap();
+
+    let author = rig.user("author");
+    author.create_trigger(trigger("fresh", &["own"], "s")).await.unwrap();
+    assert_denied(author.create_trigger(trigger("t", &["own"], "s")).await, "trigger.name");
+}
