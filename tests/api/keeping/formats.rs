@@ -92,7 +92,7 @@ async fn so_is_one_in_postgresql() {
     let mut server = Server::with_config(&yaml).await;
     server.create_consumer(consumer("c", "q")).await.unwrap();
     server.kill();
-    let (client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();
+    let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await.unwrap();
     tokio::spawn(connection);
     client
         .batch_execute(&format!("UPDATE {schema}.schema_version SET version = 99"))
