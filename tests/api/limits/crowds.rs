@@ -37,8 +37,9 @@ async fn a_connection_past_the_limit_is_told_why() {
     let mut said = Vec::new();
     timeout(PATIENCE, surplus.read_to_end(&mut said)).await.unwrap().unwrap();
     assert!(said.ends_with(b"the server has 2000 connections; close some, and share the rest"));
-    let refused = connect().await.unwrap_err();
-    assert!(format!("{refused:?}").contains("2000 connections"), "{refused:?}");
+    // The client drops the reason if it arrives before the call has gone out.
+    let told = |refused: Status| format!("{refused:?}").contains("2000 connections");
+    eventually(async || told(connect().await.unwrap_err()).then_some(())).await;
     server.assert_serving().await;
     server.assert_peak("2,000 connections", 192);
     idle.pop();
