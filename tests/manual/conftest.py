@@ -1,10 +1,14 @@
 import os
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from desk import Desk
+
+# A shell's background job ignores Ctrl-C, and its commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

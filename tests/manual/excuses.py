@@ -7,11 +7,13 @@ EXAMPLES = "examples/check runs it"
 EXCUSES = [
     ("README.md", "cargo ", BUILD),
     ("docs/quick-start.md", "cargo install ", "scripts/check-install runs it"),
+    ("docs/backup.md", "TRIGGERD_TEST_ARCHIVE=", "It makes the fixture of a new format"),
     ("docs/benchmarks.md", "scripts/broker install ", ".ci/run runs it"),
     ("docs/benchmarks.md", "cargo bench ", "It takes 20 minutes"),
     ("docs/clients.md", "examples/run ", EXAMPLES),
     ("docs/deploying.md", "docker ", "It needs a Docker engine"),
     ("docs/deploying.md", "helm ", "It needs a cluster; deploy/check installs the chart in one"),
+    ("docs/guarantees.md", ("cargo ", "TRIGGERD_"), "They are long runs; .ci/run has short ones"),
     ("docs/load-testing.md", "go install ", EXAMPLES),
     ("docs/load-testing.md", "ghz ", EXAMPLES),
     ("docs/testing.md", "cargo ", BUILD),
