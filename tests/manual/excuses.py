@@ -9,7 +9,7 @@ EXCUSES = [
     ("docs/quick-start.md", "cargo install ", "scripts/check-install runs it"),
     ("docs/backup.md", "TRIGGERD_TEST_ARCHIVE=", "It makes the fixture of a new format"),
     ("docs/benchmarks.md", "scripts/broker install ", ".ci/run runs it"),
-    ("docs/benchmarks.md", "cargo bench ", "It takes 20 minutes"),
+    ("docs/benchmarks.md", "cargo bench ", "It takes half an hour"),
     ("docs/clients.md", "examples/run ", EXAMPLES),
     ("docs/deploying.md", "docker ", "It needs a Docker engine"),
     ("docs/deploying.md", "helm ", "It needs a cluster; deploy/check installs the chart in one"),
@@ -22,7 +22,7 @@ EXCUSES = [
     ("docs/testing.md", "deploy/check ", ".ci/run runs it"),
     ("docs/testing.md", "npm ", "It needs Chromium; .ci/run runs the lint and the tests"),
     ("docs/testing.md", "scripts/broker install ", ".ci/run runs it"),
-    ("docs/testing.md", "scripts/check-", ".ci/run runs it"),
+    ("docs/testing.md", "scripts/check-", "It runs this test"),
     ("docs/testing.md", "scripts/generate-reference ", "scripts/check-manual runs it"),
 ]
 
