@@ -1,7 +1,9 @@
 //! The large body that every contestant streams, served from memory.
 
 use std::{
-    io,
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::Path,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -101,4 +103,11 @@ impl AsyncRead for Reader<'_> {
         }
         Poll::Ready(Ok(()))
     }
+}
+
+/// Synced, so that writing it back does not slow what is measured.
+pub fn write_file(path: &Path, mut parts: impl Iterator<Item = Bytes>) -> Result<()> {
+    let mut file = BufWriter::new(File::create(path)?);
+    parts.try_for_each(|part| file.write_all(&part))?;
+    Ok(file.into_inner()?.sync_all()?)
 }

@@ -1,6 +1,6 @@
 //! Unary calls made by the `ghz` on the path.
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::{collections::BTreeMap, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -34,10 +34,6 @@ struct Percentile {
     percentage: u8,
     /// In nanoseconds.
     latency: f64,
-}
-
-pub fn is_installed() -> bool {
-    Command::new("ghz").arg("--version").output().is_ok()
 }
 
 impl Calls<'_> {

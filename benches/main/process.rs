@@ -33,6 +33,10 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+pub fn is_installed(program: &str) -> bool {
+    Command::new(program).arg("--version").output().is_ok()
+}
+
 impl Process {
     pub fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
         let output = File::create(&log)?;

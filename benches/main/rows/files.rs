@@ -1,13 +1,6 @@
 //! A followed log against the embedded broker, and a directory's file against a stored body.
 
-use std::{
-    fs::File,
-    io::{BufWriter, Write},
-    path::Path,
-};
-
 use anyhow::{Result, ensure};
-use bytes::Bytes;
 
 use super::{
     Row,
@@ -16,7 +9,7 @@ use super::{
 };
 use crate::{
     Options,
-    body::Body,
+    body::{Body, write_file},
     measure::Sample,
     messages::{self, BATCH},
     report::{Check, Figures, Target::AtLeast},
@@ -48,7 +41,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
 async fn log(options: &Options) -> Result<Sample> {
     let (dir, ids) = (options.private_dir()?, 0..options.scaled(MESSAGES));
     let path = dir.path().join("orders.log");
-    write(&path, ids.clone().flat_map(|id| [messages::body(id), "\n".into()]))?;
+    write_file(&path, ids.clone().flat_map(|id| [messages::body(id), "\n".into()]))?;
     let server =
         Server::configured(options, &format!("{{url: 'log://{}'}}", path.display())).await?;
     let sample = server.measure_listen(QUEUE, ids).await?;
@@ -60,19 +53,12 @@ async fn file(options: &Options, body: &Body) -> Result<Sample> {
     let dir = options.private_dir()?;
     // The consumer's destination is a pattern that this name matches.
     let path = dir.path().join(QUEUE);
-    write(&path, (0..body.chunks).map(|index| body.chunk(index)))?;
+    write_file(&path, (0..body.chunks).map(|index| body.chunk(index)))?;
     let settings = "directory: {quiet_time: 0s, delete: true}";
     let connection = format!("{{url: 'file://{}', {settings}}}", dir.path().display());
     let sample = Server::configured(options, &connection).await?.take_upload(body).await?;
     ensure!(!path.exists(), "an acknowledged file stayed");
     Ok(sample)
-}
-
-/// Synced, so that writing it back does not slow what is measured.
-fn write(path: &Path, mut parts: impl Iterator<Item = Bytes>) -> Result<()> {
-    let mut file = BufWriter::new(File::create(path)?);
-    parts.try_for_each(|part| file.write_all(&part))?;
-    Ok(file.into_inner()?.sync_all()?)
 }
 
 fn checks() -> Vec<Check> {

@@ -1,10 +1,13 @@
 //! The rows of the report. To add one, write its file and list it here.
 
 mod broker;
+mod clients;
 mod download;
 mod files;
 mod forwarding;
 mod growth;
+mod inputs;
+mod latency;
 mod listener;
 mod memory;
 mod providers;
@@ -36,6 +39,9 @@ pub static ROWS: &[Row] = &[
     files::ROW,
     replicas::ROW,
     telemetry::ROW,
+    inputs::ROW,
+    latency::ROW,
+    clients::ROW,
 ];
 
 pub struct Row {

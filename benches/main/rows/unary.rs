@@ -6,18 +6,18 @@ use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 use triggerd::proto::{
-    AckMode, Consumer, CreateConsumerRequest, GetConsumerRequest,
-    consumer_service_client::ConsumerServiceClient,
+    AckMode, Consumer, GetConsumerRequest, consumer_service_client::ConsumerServiceClient,
 };
 
 use super::Row;
 use crate::{
     Options,
     body::Body,
-    ghz::{self, Calls},
+    ghz::Calls,
     measure::{Sample, percentile},
     messages,
     peers::bare,
+    process::is_installed,
     report::{
         Check, Figures,
         Target::{AtLeast, AtMost},
@@ -42,7 +42,7 @@ const CALLS_ALONE: u64 = 3000;
 type Samples = [Sample; 2];
 
 async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
-    if !ghz::is_installed() {
+    if !is_installed("ghz") {
         figures.note("ghz: not run (needs `ghz` on the path; see docs/load-testing.md)".into());
         return Ok(());
     }
@@ -76,14 +76,14 @@ async fn triggerd(options: &Options, count: u64, concurrency: u64) -> Result<Sam
     let depth = server.depth().await?;
     ensure!(depth == count, "{count} calls sent {depth} messages");
 
-    let mut consumers = ConsumerServiceClient::new(server.channel.clone());
-    let consumer = Some(Consumer {
+    let consumer = Consumer {
         name: CONSUMER.into(),
         destination: QUEUE.into(),
         ack_mode: AckMode::Auto.into(),
         ..Default::default()
-    });
-    consumers.create_consumer(CreateConsumerRequest { consumer, ..Default::default() }).await?;
+    };
+    server.add_consumer(consumer).await?;
+    let mut consumers = ConsumerServiceClient::new(server.channel.clone());
     let received = receive(&server, count, concurrency).await?;
     let consumer = consumers.get_consumer(GetConsumerRequest { name: CONSUMER.into() }).await?;
     let delivered = consumer.into_inner().status.unwrap_or_default().delivered;

@@ -1,17 +1,19 @@
 //! triggerd in its own process, and lean clients for it.
 
 mod agent;
+mod paced;
 pub mod queue;
 pub mod stream;
 pub mod trigger;
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use rcgen::generate_simple_self_signed;
 use tempfile::TempDir;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use triggerd::{
     proto::{
         Consumer, CreateConsumerRequest, DeleteConsumerRequest, ListDestinationsRequest,
@@ -27,7 +29,9 @@ use crate::{
     process::{Process, command, patiently, until},
 };
 
-const CONSUMER: &str = "bench";
+pub const BINARY: &str = env!("CARGO_BIN_EXE_triggerd");
+const HOST: &str = "127.0.0.1";
+pub const CONSUMER: &str = "bench";
 
 /// A gRPC server that has logged its address.
 pub struct Server {
@@ -53,6 +57,29 @@ impl Server {
         Self::run(command, dir, options.window).await
     }
 
+    /// Each of its syncs takes that much longer. It needs `strace`.
+    pub async fn with_slow_syncs(options: &Options, delay: Duration) -> Result<Self> {
+        let (dir, mut strace) = (options.private_dir()?, command("strace"));
+        let slow = format!("--inject=fsync,fdatasync:delay_exit={}us", delay.as_micros());
+        // As a daemon it leaves the process id to the server.
+        strace.args(["--daemonize", "--follow-forks", "--seccomp-bpf", "--output=/dev/null"]);
+        strace.args(["--trace=fsync,fdatasync", &slow, BINARY]);
+        Self::run(serve_with(strace, dir.path()), dir, options.window).await
+    }
+
+    /// With a certificate of its own, which its channel trusts.
+    pub async fn with_tls(options: &Options) -> Result<Self> {
+        let (dir, made) = (options.private_dir()?, generate_simple_self_signed([HOST.into()])?);
+        fs::write(dir.path().join("tls.crt"), made.cert.pem())?;
+        fs::write(dir.path().join("tls.key"), made.signing_key.serialize_pem())?;
+        let mut command = configure(dir.path(), "tls: {cert_file: tls.crt, key_file: tls.key}")?;
+        let (process, address) = launch(&mut command, dir.path()).await?;
+        let trust = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(made.cert.pem()));
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?;
+        let channel = endpoint.tls_config(trust)?.connect().await?;
+        Ok(Self { process, channel, address, window: options.window, dir })
+    }
+
     /// With another broker as its default connection.
     pub async fn connected(options: &Options, broker: &Url) -> Result<Self> {
         Self::configured(options, &format!("{{url: '{broker}'}}")).await
@@ -64,11 +91,7 @@ impl Server {
 
     pub async fn with_config(options: &Options, yaml: &str) -> Result<Self> {
         let dir = options.private_dir()?;
-        let config = dir.path().join("triggerd.yaml");
-        fs::write(&config, yaml)?;
-        let mut command = serve(dir.path());
-        command.arg("--config").arg(config);
-        Self::run(command, dir, options.window).await
+        Self::run(configure(dir.path(), yaml)?, dir, options.window).await
     }
 
     /// Kills the server with SIGKILL. The future that it returns starts another on the same data.
@@ -78,8 +101,7 @@ impl Server {
     }
 
     pub async fn run(mut command: Command, dir: TempDir, window: u32) -> Result<Self> {
-        let mut process = Process::spawn(&mut command, dir.path().join("log"))?;
-        let address: Address = process.logged(r"serving gRPC address=(\S+)\n").await?.parse()?;
+        let (process, address) = launch(&mut command, dir.path()).await?;
         let channel = address.endpoint()?.connect().await?;
         Ok(Self { process, channel, address, window, dir })
     }
@@ -121,15 +143,14 @@ impl Server {
         self.delete_consumer().await
     }
 
-    /// There is one consumer at a time.
+    /// The one that [`Self::listen`] takes from.
     pub async fn create_consumer(&self, queue: &str, selector: &str) -> Result<()> {
-        let consumer = Some(Consumer {
-            name: CONSUMER.into(),
-            destination: queue.into(),
-            selector: selector.into(),
-            ..Default::default()
-        });
-        let request = CreateConsumerRequest { consumer, ..Default::default() };
+        let (name, destination, selector) = (CONSUMER.into(), queue.into(), selector.into());
+        self.add_consumer(Consumer { name, destination, selector, ..Default::default() }).await
+    }
+
+    pub async fn add_consumer(&self, consumer: Consumer) -> Result<()> {
+        let request = CreateConsumerRequest { consumer: Some(consumer), ..Default::default() };
         self.consumers().create_consumer(request).await?;
         Ok(())
     }
@@ -145,10 +166,26 @@ impl Server {
     }
 }
 
+async fn launch(command: &mut Command, dir: &Path) -> Result<(Process, Address)> {
+    let mut process = Process::spawn(command, dir.join("log"))?;
+    let address = process.logged(r"serving gRPC address=(\S+)\s").await?.parse()?;
+    Ok((process, address))
+}
+
+fn configure(dir: &Path, yaml: &str) -> Result<Command> {
+    let (config, mut command) = (dir.join("triggerd.yaml"), serve(dir));
+    fs::write(&config, yaml)?;
+    command.arg("--config").arg(config);
+    Ok(command)
+}
+
 fn serve(dir: &Path) -> Command {
-    let mut command = command(env!("CARGO_BIN_EXE_triggerd"));
+    serve_with(command(BINARY), dir)
+}
+
+fn serve_with(mut command: Command, dir: &Path) -> Command {
     // No variable may change the default settings.
-    command.env_clear().args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]);
+    command.env_clear().args(["serve", "--listen", &format!("{HOST}:0"), "--data-dir"]);
     command.arg(dir.join("data"));
     command
 }

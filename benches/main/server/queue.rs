@@ -3,15 +3,17 @@
 use std::{collections::VecDeque, time::Instant};
 
 use anyhow::{Context, Result, ensure};
+use tonic::transport::Channel;
 use triggerd::proto::{
     Delivery, ListenRequest, Message, PropertyValue, PublishRequest,
-    producer_service_client::ProducerServiceClient, property_value::Kind,
+    consumer_service_client::ConsumerServiceClient, producer_service_client::ProducerServiceClient,
+    property_value::Kind,
 };
 
 use super::{CONSUMER, Requests, Server};
 use crate::{
     measure::{Amount, Latencies, Sample, measure},
-    messages::{BATCH, Ids, Tally, body, message_id},
+    messages::{BATCH, BODY_BYTES, Ids, Tally, message_id, sized_body},
     process::next,
 };
 
@@ -28,12 +30,18 @@ pub enum Headers {
     Region(&'static str),
     /// A property of this name that holds a UUID: scattered, but the same for the same id.
     Key(&'static str),
+    /// So many properties, texts and numbers in turn.
+    Properties(u32),
+    /// Each of the ten in turn.
+    Priority,
 }
 
 /// Messages to publish.
+#[derive(Clone)]
 pub struct Load {
     pub ids: Ids,
     pub headers: Headers,
+    pub body_bytes: usize,
     /// Messages a request.
     pub batch: u64,
     /// They take the requests in turn.
@@ -42,10 +50,10 @@ pub struct Load {
 
 impl Load {
     pub fn new(ids: Ids, headers: Headers) -> Self {
-        Self { ids, headers, batch: BATCH, queues: vec![QUEUE.into()] }
+        Self { ids, headers, body_bytes: BODY_BYTES, batch: BATCH, queues: vec![QUEUE.into()] }
     }
 
-    fn requests(&self) -> impl Iterator<Item = PublishRequest> {
+    pub fn requests(&self) -> impl Iterator<Item = PublishRequest> {
         let starts = self.ids.clone().step_by(self.batch as usize);
         starts.zip(self.queues.iter().cycle()).map(|(start, queue)| {
             let ids = start..self.ids.end.min(start + self.batch);
@@ -55,7 +63,7 @@ impl Load {
     }
 
     fn message(&self, id: u64) -> Message {
-        let mut message = Message { body: body(id), ..Default::default() };
+        let mut message = Message { body: sized_body(id, self.body_bytes), ..Default::default() };
         let text = |text| PropertyValue { kind: Some(Kind::StringValue(text)) };
         match self.headers {
             Headers::None => {}
@@ -67,6 +75,15 @@ impl Load {
             Headers::Key(name) => {
                 message.properties.insert(name.into(), text(scattered_uuid(id)));
             }
+            Headers::Properties(count) => {
+                let value = |index: u32| match index % 2 {
+                    0 => text(message_id(id)),
+                    _ => PropertyValue { kind: Some(Kind::LongValue(id as i64)) },
+                };
+                let name = |index| ["field", itoa::Buffer::new().format(index)].concat();
+                message.properties = (0..count).map(|index| (name(index), value(index))).collect();
+            }
+            Headers::Priority => message.priority = Some(id as u32 % 10),
         }
         message
     }
@@ -87,7 +104,13 @@ pub fn body_of(delivery: &Delivery) -> &[u8] {
     delivery.message.as_ref().map_or(&[], |message| &message.body)
 }
 
-impl Server {
+/// One connection, and how many messages each call on it keeps in flight.
+pub struct Client {
+    pub channel: Channel,
+    pub window: u32,
+}
+
+impl Client {
     /// Returns when every message is confirmed.
     pub async fn publish(&self, load: &Load) -> Result<Latencies> {
         let (requests, outgoing) = Requests::new();
@@ -114,9 +137,13 @@ impl Server {
         Ok(latencies)
     }
 
-    /// Takes exactly `ids` from the consumer. Returns when their acknowledgements are durable.
-    pub async fn listen(&self, ids: Ids) -> Result<Latencies> {
-        let count = ids.end - ids.start;
+    /// Shows `take` exactly `count` bodies. Returns when their acknowledgements are durable.
+    pub async fn listen(
+        &self,
+        consumer: &str,
+        count: u64,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
         let mut ungranted = count;
         let mut grant = |wanted: u64| {
             let credit = wanted.min(ungranted);
@@ -125,16 +152,17 @@ impl Server {
         };
         let (requests, outgoing) = Requests::new();
         let credit = grant(self.window.into());
-        requests.send(ListenRequest { consumer: CONSUMER.into(), credit, ..Default::default() });
-        let mut responses = self.consumers().listen(outgoing).await?.into_inner();
-        let (mut tally, mut settled) = (Tally::new(ids, self.window), 0);
+        requests.send(ListenRequest { consumer: consumer.into(), credit, ..Default::default() });
+        let mut client = ConsumerServiceClient::new(self.channel.clone());
+        let (mut responses, mut settled) = (client.listen(outgoing).await?.into_inner(), 0);
         while settled < count {
-            let response = next(&mut responses).await.with_context(|| tally.progress())?;
+            let response = next(&mut responses).await;
+            let response = response.with_context(|| format!("{settled} of {count} are settled"))?;
             ensure!(response.failures.is_empty(), "not acknowledged: {:?}", response.failures[0]);
             settled = response.settled.max(settled);
             let mut ack_ids = Vec::with_capacity(response.deliveries.len());
             for delivery in response.deliveries {
-                tally.tick(body_of(&delivery))?;
+                take(body_of(&delivery))?;
                 ack_ids.push(delivery.ack_id);
             }
             if !ack_ids.is_empty() {
@@ -142,6 +170,23 @@ impl Server {
                 requests.send(ListenRequest { credit, ack_ids, ..Default::default() });
             }
         }
+        Ok(())
+    }
+}
+
+impl Server {
+    pub fn client(&self) -> Client {
+        Client { channel: self.channel.clone(), window: self.window }
+    }
+
+    pub async fn publish(&self, load: &Load) -> Result<Latencies> {
+        self.client().publish(load).await
+    }
+
+    /// Takes exactly `ids` from the consumer.
+    pub async fn listen(&self, ids: Ids) -> Result<Latencies> {
+        let mut tally = Tally::new(ids, self.window);
+        self.client().listen(CONSUMER, tally.missing(), |body| tally.tick(body)).await?;
         tally.finish()
     }
 

@@ -19,7 +19,7 @@ use crate::{
     process::next,
 };
 
-const SERVICE: &str = "handle";
+pub const SERVICE: &str = "handle";
 const SECOND_QUEUE: &str = "payments";
 pub const JOIN_KEY: Headers = Headers::Key("activation");
 pub const UUID: Headers = Headers::Key("uuid");
