@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result<()> {
         log_format,
         metrics,
     };
-    let runtime = tokio::runtime::Runtime::new().context("start the runtime")?;
+    let runtime = server::runtime().context("start the runtime")?;
     if check {
         runtime.block_on(server::check(options))?;
         return print("the configuration is valid\n");

@@ -24,6 +24,7 @@ mod reading;
 mod registry;
 mod reload;
 mod replicas;
+mod runtime;
 mod seats;
 mod security;
 mod security_config;
@@ -38,6 +39,7 @@ use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 
 pub use self::check::check;
+pub use self::runtime::runtime;
 use self::{
     config::Config,
     data_dir::DataDir,
