@@ -122,7 +122,7 @@ impl DeadLetters {
             let connection = way.connection.way_to(to);
             if is_small(first) {
                 let messages = run.iter().map(|(_, letter)| revived(letter)).collect();
-                context.producer.send(connection, to, messages).await?.confirmation.await?;
+                context.producer.send(connection, to, messages).await?.await?;
             } else {
                 let message = Some(Message { body: Default::default(), ..revived(first) });
                 let open = Open { destination: to.to_string(), message, ..Default::default() };

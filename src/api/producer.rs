@@ -1,5 +1,3 @@
-use std::collections::VecDeque;
-
 use async_stream::try_stream;
 use futures_util::StreamExt;
 use tonic::{Request, Response, Streaming};
@@ -9,7 +7,7 @@ use crate::{
     access::{Caller, Right, Thing},
     error::{Error, Reason, Result},
     message::{Destination, MAX_FRAME_WEIGHT, Message},
-    producer::Sending,
+    producer::{Pipeline, Sending},
     proto::{producer_service_server::ProducerService, send_stream_request::Frame, *},
     telemetry::{TraceContext, Watch},
 };
@@ -51,8 +49,7 @@ impl ProducerService for Api {
         let sending =
             self.begin_send(&caller, trace.as_ref(), &connection, &destination, messages).await?;
         drop(intake);
-        sending.confirmation.await?;
-        Ok(Response::new(SendResponse { message_ids: sending.ids }))
+        Ok(Response::new(SendResponse { message_ids: sending.await? }))
     }
 
     async fn publish(
@@ -60,31 +57,27 @@ impl ProducerService for Api {
         request: Request<Streaming<PublishRequest>>,
     ) -> Reply<Self::PublishStream> {
         enum Event {
-            Confirmed(Result<()>),
+            Confirmed(Result<Vec<String>>),
             Read(Option<Result<PublishRequest>>),
         }
         let (api, trace) = (self.clone(), TraceContext::of_call(request.metadata()));
         let (caller, mut requests) = self.requests(request)?;
         let responses = try_stream! {
-            let mut sent: VecDeque<Sending> = VecDeque::new();
+            let mut sent = Pipeline::start();
             // Reported only after the confirmations of everything before it.
             let mut ending: Option<Result<()>> = None;
-            while ending.is_none() || !sent.is_empty() {
-                let (reading, waiting) = (ending.is_none() && sent.len() < MAX_PIPELINED, !sent.is_empty());
+            while ending.is_none() || sent.unanswered() > 0 {
+                let reading = ending.is_none() && sent.unanswered() < MAX_PIPELINED;
                 let event = tokio::select! {
                     biased;
-                    result = async { (&mut sent[0].confirmation).await }, if waiting => Event::Confirmed(result),
+                    result = sent.next_answer(), if sent.unanswered() > 0 => Event::Confirmed(result),
                     request = requests.next(), if reading => Event::Read(request),
                 };
                 match event {
-                    Event::Confirmed(result) => {
-                        result?;
-                        let message_ids = sent.pop_front().map(|sending| sending.ids).unwrap_or_default();
-                        yield PublishResponse { message_ids };
-                    }
+                    Event::Confirmed(ids) => yield PublishResponse { message_ids: ids? },
                     Event::Read(Some(Ok(PublishRequest { connection, destination, messages }))) => {
                         match api.begin_send(&caller, trace.as_ref(), &connection, &destination, messages).await {
-                            Ok(sending) => sent.push_back(sending),
+                            Ok(sending) => sent.push(sending),
                             Err(error) => ending = Some(Err(error)),
                         }
                     }

@@ -49,14 +49,13 @@ impl Consumers {
         let inbox: Arc<Consumer> = self.start_unnamed(definition, answered)?;
         inbox.give_to(caller);
         inbox.receiver.attached().await?;
-        let mut sending = self
+        let sending = self
             .context
             .producer
             .send_for(trace.as_ref(), connection, &destination, vec![message])
             .await?;
         admitted();
-        sending.confirmation.await?;
-        let message_id = sending.ids.pop().unwrap_or_default();
+        let message_id = sending.await?.pop().unwrap_or_default();
         let Some(reply) = inbox.receive(1, Some(timeout)).await?.pop() else {
             let waited = humantime::format_duration(timeout);
             let message =

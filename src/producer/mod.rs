@@ -4,22 +4,22 @@ mod copy;
 mod fit;
 mod frames;
 mod outlet;
+mod sending;
 #[cfg(test)]
 mod tests;
 mod upload;
-
-use futures_util::FutureExt;
 
 use self::fit::Fit;
 pub use self::{
     copy::{BodyFrames, body_frames},
     fit::check_size,
+    sending::{Pipeline, Sending},
 };
 use crate::{
     body::BodyHold,
     budget::Budget,
     connection::Connection,
-    error::{Confirmation, Error, Reason, Result},
+    error::{Error, Reason, Result},
     message::{Destination, MAX_BATCH, Message, time},
     telemetry::{TraceContext, Watch},
 };
@@ -30,13 +30,6 @@ pub struct Producer {
     budget: Budget,
     /// Whose upload ids these are; empty for the server's own.
     user: String,
-}
-
-/// A batch that the provider has taken.
-pub struct Sending {
-    pub ids: Vec<String>,
-    /// Need not be polled, and may be dropped.
-    pub confirmation: Confirmation,
 }
 
 /// Messages that are ready for a provider. Keep the holds until it has confirmed them.
@@ -104,18 +97,13 @@ impl Producer {
         let mut watch = std::mem::take(watch);
         watch.identify(&ids[0]);
         let confirmation = connection.provider.send(destination, messages);
-        // A task, which ends with the provider's answer, since the caller may never poll for it.
-        let answer = tokio::spawn(async move {
+        let confirmed = async move {
             let result = confirmation.await;
             drop((admission, holds));
             watch.end(result.as_ref().err());
-            result
-        });
-        let confirmation = answer.map(move |answer| {
-            let stopped = |_| Err(Reason::OutcomeUnknown.because(STOPPED));
-            answer.unwrap_or_else(stopped).map_err(|error| error.for_all(count))
-        });
-        Ok(Sending { ids, confirmation: confirmation.boxed() })
+            result.map_err(|error| error.for_all(count))
+        };
+        Ok(Sending::new(ids, Box::pin(confirmed)))
     }
 
     /// Checks a batch and stores its large bodies, for a transaction to send. Cancel-safe.
@@ -130,8 +118,6 @@ impl Producer {
         Ok(Staged { messages, holds })
     }
 }
-
-const STOPPED: &str = "the server stopped before the broker answered; send again when it is back";
 
 fn check(connection: &Connection, to: &Destination, messages: &mut [Message]) -> Result<Checked> {
     let count = messages.len();

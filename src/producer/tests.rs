@@ -126,8 +126,7 @@ impl Rig {
     }
 
     async fn send(&self, messages: Vec<Message>) -> Result<Vec<String>> {
-        let Sending { ids, confirmation } = self.start_send(messages).await?;
-        confirmation.await.map(|()| ids)
+        self.start_send(messages).await?.await
     }
 
     fn open(&self, upload_id: &str) -> Open {
@@ -250,7 +249,12 @@ async fn a_send_keeps_its_room_and_body_until_confirmed_whatever_the_caller_does
         let rig = Rig::new();
         rig.broker.paused.send_replace(true);
         let sending = rig.start_send(vec![sized(2 << 20)]).await.unwrap();
-        let _unpolled = (!drops).then_some(sending);
+        let mut unread = Pipeline::start();
+        if drops {
+            drop(sending)
+        } else {
+            unread.push(sending)
+        }
         rig.bodies.sweep(0).await.unwrap();
         assert!(rig.start_send(vec![sized(1)]).now_or_never().is_none());
 

@@ -75,7 +75,7 @@ impl Producer {
                 message.body = body;
                 let sending = self.send(connection, &destination, vec![message]).await?;
                 drop(charge);
-                sending.confirmation.await?;
+                sending.await?;
                 Ok(SendStreamResponse { message_id, size })
             }
             (Gathered::Beginning(parts), Some(bodies)) => {

@@ -136,7 +136,7 @@ impl Splitter {
 
     /// The next complete line, without its LF or CRLF.
     fn next_line(&mut self) -> Result<Option<Bytes>> {
-        let newline = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n');
+        let newline = memchr::memchr(b'\n', &self.buffer[self.searched..]);
         self.searched = newline.map_or(self.buffer.len(), |distance| self.searched + distance);
         let length = self.searched - usize::from(self.buffer[..self.searched].ends_with(b"\r"));
         if length > MAX_SENT_BODY {

@@ -76,7 +76,7 @@ impl Clerk {
             let messages: Vec<_> = run.iter().map(|&index| outgoing(&jobs[index], way)).collect();
             let watch = Watch::own(way, &target.destination, messages.iter());
             let sending = self.context.producer.send(way, &target.destination, messages);
-            let sent = watch.over(async { sending.await?.confirmation.await }).await;
+            let sent = watch.over(async { sending.await?.await.map(drop) }).await;
             let mut outage = Ok(());
             for (&index, result) in run.iter().zip(Error::each(sent, run.len())) {
                 outage = outage.and(judge(result, target, &mut fates[index]));
