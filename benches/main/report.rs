@@ -30,6 +30,8 @@ pub struct Check {
     baseline: Option<String>,
     target: Target,
     cost: Option<Cost>,
+    /// Another figure, and the share of it that is enough whatever the target asks.
+    ceiling: Option<(String, f64)>,
 }
 
 /// What a check judges in place of the figure itself.
@@ -43,16 +45,23 @@ struct Cost {
 impl Check {
     /// Has no target.
     pub fn shown(figure: &str) -> Self {
-        Self { figure: figure.into(), baseline: None, target: Target::None, cost: None }
+        let figure = figure.into();
+        Self { figure, baseline: None, target: Target::None, cost: None, ceiling: None }
     }
 
     pub fn limit(figure: &str, most: f64) -> Self {
         Self { target: Target::AtMost(most), ..Self::shown(figure) }
     }
 
-    /// A baseline that was recorded as `name (settings)` counts with its fastest settings.
+    /// A baseline that was recorded as `name (settings)` counts with its fastest settings, or where
+    /// a cost is judged, with its cheapest.
     pub fn ratio(figure: &str, baseline: &str, target: Target) -> Self {
         Self { baseline: Some(baseline.into()), target, ..Self::shown(figure) }
+    }
+
+    /// Lowers an `AtLeast` ratio to `share` of the figure `ceiling`, if that is less.
+    pub fn or_near(self, ceiling: &str, share: f64) -> Self {
+        Self { ceiling: Some((ceiling.into(), share)), ..self }
     }
 
     /// Judges the server's CPU time instead.
@@ -103,17 +112,20 @@ impl Figures {
         [table(headings, verdicts), details, notes].join("\n").trim_end().to_owned() + "\n"
     }
 
-    fn best(&self, name: &str) -> Option<&Figure> {
+    fn best(&self, name: &str, cost: Option<Cost>) -> Option<&Figure> {
         let named = self.all.iter().filter(|figure| figure.name.split(" (").next() == Some(name));
-        let rate = |figure: &Figure| figure.median(VALUE).unwrap_or_default();
-        named.max_by(|a, b| rate(a).total_cmp(&rate(b)))
+        let merit = |figure: &Figure| match cost {
+            Some(cost) => -figure.median(cost.metric).unwrap_or(f64::INFINITY),
+            None => figure.median(VALUE).unwrap_or_default(),
+        };
+        named.max_by(|a, b| merit(a).total_cmp(&merit(b)))
     }
 
     fn verdict(&self, check: &Check) -> Vec<String> {
         let metric = check.cost.map_or(VALUE, |cost| cost.metric);
         let suffix = check.cost.map(|cost| format!(", {}", cost.name)).unwrap_or_default();
-        let figure = self.best(&check.figure);
-        let baseline = check.baseline.as_deref().and_then(|name| self.best(name));
+        let figure = self.best(&check.figure, check.cost);
+        let baseline = check.baseline.as_deref().and_then(|name| self.best(name, check.cost));
         let median = |figure: Option<&Figure>| figure?.median(metric);
         let unit = |figure: &Figure| check.cost.map_or(figure.samples[0].unit, |cost| cost.unit);
         let shown = |figure| Some(format!("{} {}", number(median(figure)?), unit(figure?)));
@@ -125,7 +137,17 @@ impl Figures {
                 format!(" {}", figure.map_or(check.cost.map_or("", |cost| cost.unit), unit)),
             ),
         };
+        let near = check.ceiling.as_ref().and_then(|(name, share)| {
+            let enough = share * median(self.best(name, check.cost))? / median(baseline)?;
+            Some((enough, format!("≥ {enough:.2}x, which is {share}x {name}")))
+        });
         let (target, met) = match check.target {
+            Target::AtLeast(least)
+                if let Some((enough, target)) = near
+                    && enough < least =>
+            {
+                (target, judged >= Some(enough))
+            }
             Target::AtLeast(least) => (format!("≥ {least}{target_unit}"), judged >= Some(least)),
             Target::AtMost(most) => (format!("≤ {most}{target_unit}"), judged <= Some(most)),
             Target::None => (String::new(), false),
