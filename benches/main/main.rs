@@ -51,6 +51,9 @@ pub struct Options {
     /// Run no broker but the embedded one
     #[arg(long, conflicts_with = "brokers")]
     no_peers: bool,
+    /// The Dapr sidecar that row 4 runs
+    #[arg(long, value_name = "PATH")]
+    daprd: Option<PathBuf>,
     /// Where the temporary data directories go; a full run needs 12 GiB
     #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
     dir: PathBuf,

@@ -71,11 +71,14 @@ pub async fn serve(chunks: u64) -> Result<()> {
     });
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?.with_nodelay(Some(true));
     eprintln!("serving gRPC address={}", incoming.local_addr()?);
-    let server = transport::Server::builder()
+    Ok(tuned().serve_with_incoming(service, incoming).await?)
+}
+
+pub fn tuned() -> transport::Server {
+    transport::Server::builder()
         .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
-    Ok(server.serve_with_incoming(service, incoming).await?)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
 }
 
 fn reply<T>(response: T) -> Ready<Result<Response<T>, Status>> {

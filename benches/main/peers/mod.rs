@@ -3,6 +3,7 @@
 mod artemis;
 pub mod bare;
 mod broker;
+pub mod dapr;
 #[cfg(feature = "kafka")]
 mod kafka;
 pub mod nats;

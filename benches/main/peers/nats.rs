@@ -31,7 +31,7 @@ const NAME: &str = "bench";
 pub struct Nats {
     queue: Queue,
     jetstream: Context,
-    stream: Stream,
+    pub stream: Stream,
 }
 
 impl Client for Nats {

@@ -19,7 +19,7 @@ const PERSISTENT: u8 = 2;
 
 pub struct RabbitMq {
     queue: Queue,
-    channel: Channel,
+    pub channel: Channel,
     _connection: Connection,
 }
 

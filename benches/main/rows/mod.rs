@@ -2,6 +2,7 @@
 
 mod broker;
 mod clients;
+mod dapr;
 mod download;
 mod files;
 mod forwarding;
@@ -29,6 +30,7 @@ pub static ROWS: &[Row] = &[
     broker::ROW,
     triggers::ROW,
     providers::ROW,
+    dapr::ROW,
     download::ROW,
     upload::ROW,
     unary::ROW,

@@ -109,7 +109,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-async fn through_triggerd(
+pub async fn through_triggerd(
     options: &Options,
     broker: &Broker,
     queue: &str,
