@@ -9,7 +9,7 @@ use lapin::{
 };
 use tokio::time::sleep;
 
-use super::daprd::Daprd;
+use super::{Receiver, daprd::Daprd};
 use crate::{
     peers::{Broker, Client, Kind, Queue, nats::Nats, rabbitmq::RabbitMq},
     process::{PATIENCE, until},
@@ -47,8 +47,15 @@ impl Backlog {
         &self,
         broker: &Broker,
         queue: &Queue,
+        receiver: Receiver,
     ) -> (&'static str, Vec<(&'static str, String)>) {
         let authority = broker.url.authority();
+        let (concurrency, most_pending) = match receiver {
+            Receiver::Batches => ("parallel", queue.window.into()),
+            // More would only wait inside Dapr, and slow it.
+            Receiver::Streams(count) => ("single", 4 * count),
+        };
+        let concurrency = ("concurrencyMode", concurrency.into());
         match self {
             Self::Nats(_) => (
                 "pubsub.jetstream",
@@ -58,7 +65,8 @@ impl Backlog {
                     ("durableName", "bench".into()),
                     ("queueGroupName", "bench".into()),
                     ("ackWait", format!("{PATIENCE:?}")),
-                    ("maxAckPending", queue.window.to_string()),
+                    ("maxAckPending", most_pending.to_string()),
+                    concurrency,
                 ],
             ),
             Self::RabbitMq(_) => (
@@ -73,6 +81,7 @@ impl Backlog {
                     ("requeueInFailure", "true".into()),
                     // Dapr takes 255 at most. With none, a quorum queue allows 2,000.
                     ("prefetchCount", "0".into()),
+                    concurrency,
                 ],
             ),
         }

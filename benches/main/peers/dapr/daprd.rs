@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use tonic::transport::Channel;
 use triggerd::transport::Address;
 
-use super::{Receiver, Run};
+use super::Run;
 use crate::process::{Process, command};
 
 const FLAGS: [&str; 7] = [
@@ -46,9 +46,8 @@ impl Run<'_> {
         let (config, resources) = (dir.path().join("config.yaml"), dir.path().join("resources"));
         fs::write(&config, resource("Configuration", "bench", configuration()))?;
         fs::create_dir(&resources)?;
-        let (kind, mut settings) = self.backlog.component(self.broker, &self.queue);
-        let is_parallel = self.settings.receiver == Receiver::Batches;
-        settings.push(("concurrencyMode", if is_parallel { "parallel" } else { "single" }.into()));
+        let (kind, settings) =
+            self.backlog.component(self.broker, &self.queue, self.settings.receiver);
         let settings = settings.iter().map(|(name, value)| json!({"name": name, "value": value}));
         let spec = json!({"type": kind, "version": "v1", "metadata": Value::from_iter(settings)});
         for name in (0..components).map(component_name) {

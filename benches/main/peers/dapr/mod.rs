@@ -29,7 +29,7 @@ pub struct Settings {
     pub gogc: u32,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Receiver {
     /// The bulk callback, with `concurrencyMode: parallel`. On JetStream that mode acknowledges a
     /// message before the application has it.
