@@ -76,7 +76,7 @@ async fn a_message_stays_unacknowledged_while_no_dead_letter_can_be_stored() {
     let reject = |held: &[Delivery]| RejectRequest { ack_ids: ack_ids(held), error: "no".into() };
     let refused = server.consumers().reject(reject(&held)).await;
     assert_eq!(refusal(refused).1, "DISK_FULL");
-    eventually(async || server.log().contains("dead.trigger.t").then_some(())).await;
+    server.await_log("dead.trigger.t").await;
     server.kill();
     disk.boot(&mut server).await;
     let depths = async |server: &Server| {

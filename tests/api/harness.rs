@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
-use tokio::sync::mpsc;
+use tokio::{runtime::Handle, sync::mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status, Streaming, transport::Channel};
 use tonic_types::StatusExt;
@@ -169,6 +169,10 @@ impl Server {
         fs::read_to_string(self.dir.path().join("log")).unwrap_or_default()
     }
 
+    pub async fn await_log(&self, text: &str) {
+        eventually(async || self.log().contains(text).then_some(())).await;
+    }
+
     pub fn channel(&self) -> Channel {
         self.channel.clone()
     }
@@ -252,10 +256,11 @@ impl Drop for Server {
     }
 }
 
-/// A Work call. Dropping it is a worker's death.
+/// A Work call. Dropping it is a worker's death, just after all that it has reported has gone out.
 pub struct Worker {
     requests: mpsc::UnboundedSender<WorkRequest>,
-    responses: Streaming<WorkResponse>,
+    /// `None` only while it is dropped.
+    responses: Option<Streaming<WorkResponse>>,
     received: std::collections::VecDeque<Invocation>,
 }
 
@@ -268,7 +273,8 @@ impl Worker {
         let (requests, queued) = mpsc::unbounded_channel();
         let call =
             WorkerServiceClient::new(channel).work(UnboundedReceiverStream::new(queued)).await?;
-        let worker = Self { requests, responses: call.into_inner(), received: Default::default() };
+        let responses = Some(call.into_inner());
+        let worker = Self { requests, responses, received: Default::default() };
         let services = services.iter().map(|name| name.to_string()).collect();
         worker.send(work_request::Frame::Attach(work_request::Attach { services, max_in_flight }));
         Ok(worker)
@@ -282,7 +288,8 @@ impl Worker {
     /// The next invocation, or how the call ended. Cancel-safe.
     pub async fn try_next(&mut self) -> Result<Option<Invocation>, Status> {
         if self.received.is_empty() {
-            self.received.extend(self.responses.message().await?.unwrap_or_default().invocations);
+            let response = self.responses.as_mut().unwrap().message().await?;
+            self.received.extend(response.unwrap_or_default().invocations);
         }
         Ok(self.received.pop_front())
     }
@@ -313,6 +320,22 @@ impl Worker {
         let invocation = self.next().await;
         self.answer(&invocation, OutcomeKind::Success);
         invocation
+    }
+
+    /// Resets the call, which may lose what it has just reported.
+    pub fn cancel(mut self) {
+        self.responses = None;
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // HTTP/2 resets a call that nobody reads, and discards the frames that it has yet to send.
+        if let Some((mut responses, runtime)) =
+            self.responses.take().zip(Handle::try_current().ok())
+        {
+            runtime.spawn(async move { while let Ok(Some(_)) = responses.message().await {} });
+        }
     }
 }
 

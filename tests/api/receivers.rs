@@ -9,7 +9,9 @@ use triggerd::proto::{
 use crate::{
     cli::{Shell, line_with},
     harness::*,
-    trigger_rig::{NAME, Rig, SERVICE, fail, plain, retries, send_to, source, text, work},
+    trigger_rig::{
+        NAME, Rig, SERVICE, comes_within, fail, plain, retries, send_to, source, text, work,
+    },
 };
 
 pub const RECEIVER: &str = "triggers/shop:orders/in";
@@ -253,7 +255,7 @@ async fn a_flooded_source_takes_turns_with_another() {
     rig.until(|status| status.pending == 1).await;
     rig.send("other", [message("rare")]).await;
     let mut worker = rig.attach().await;
-    assert!(work(&mut worker, 100).await.contains(&"rare".into()));
+    assert!(comes_within(&mut worker, 100, "rare").await);
 }
 
 #[tokio::test]

@@ -81,10 +81,6 @@ fn framed(bodies: &[&[u8]]) -> Vec<u8> {
     bodies.iter().flat_map(|body| [&(body.len() as u32).to_be_bytes(), *body].concat()).collect()
 }
 
-async fn await_log(rig: &Rig, words: &str) {
-    eventually(async || rig.log().contains(words).then_some(())).await;
-}
-
 /// Writes numbered lines until the peer is held back, and returns how many are whole.
 async fn flood(stream: &mut TcpStream) -> usize {
     for count in 0..200_000 {
@@ -109,7 +105,7 @@ async fn odd_lines_arrive_intact_with_their_peer() {
     assert_eq!(flags(&all, "partial"), [false, false, false, true, false, false]);
     assert_eq!(flags(&all, "truncated"), [false; 6]);
     assert_eq!(all[0].text_property("peer"), Some(&*peer.to_string()));
-    await_log(&rig, "came in pieces").await;
+    rig.await_log("came in pieces").await;
 }
 
 #[tokio::test]
@@ -137,7 +133,7 @@ async fn a_stalled_frame_is_kept_and_frees_its_place_for_a_waiting_connection() 
     let all = take(&rig, 2).await;
     assert_eq!(contents(&all), [b"half", b"next"]);
     assert_eq!(flags(&all, "truncated"), [true, false]);
-    await_log(&rig, "max_connections was reached").await;
+    rig.await_log("max_connections was reached").await;
 }
 
 #[tokio::test]
@@ -196,15 +192,29 @@ async fn a_datagram_is_one_message_or_is_cut_into_frames() {
     }
 }
 
+/// Whether no datagram waits in the kernel for the socket at `address`.
+#[cfg(target_os = "linux")]
+fn has_read_all(address: &str) -> bool {
+    let address: std::net::SocketAddrV4 = address.parse().unwrap();
+    let local =
+        format!(" {:08X}:{:04X} ", u32::from_ne_bytes(address.ip().octets()), address.port());
+    let table = std::fs::read_to_string("/proc/net/udp").unwrap();
+    table.lines().any(|line| line.contains(&local) && line.contains(" 00000000:00000000 "))
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn every_datagram_of_a_flood_arrives_or_is_counted_and_another_peer_still_gets_in() {
     let (mut rig, address) = stuck("udp", "buffer_size: 64KiB").await;
     let [flooding, quiet] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-    for _ in 0..5000 {
-        flooding.send_to(&[b'x'; 1000], &address).unwrap();
-    }
-    await_log(&rig, "buffer_size was used up").await;
+    let mut sent = 0;
+    eventually(async || {
+        (0..500).for_each(|_| sent += flooding.send_to(&[b'x'; 1000], &address).unwrap() / 1000);
+        rig.log().contains("buffer_size was used up").then_some(())
+    })
+    .await;
+    // The kernel's own buffer keeps no room for another peer.
+    eventually(async || has_read_all(&address).then_some(())).await;
     quiet.send_to(b"quiet", &address).unwrap();
     rig.terminate().await;
     let log = rig.log();
@@ -213,7 +223,7 @@ async fn every_datagram_of_a_flood_arrives_or_is_counted_and_another_peer_still_
         counts.map(|(_, rest)| rest.split(' ').next().unwrap().parse::<usize>().unwrap()).sum();
     rig.boot().await;
     pipe(&rig).await;
-    assert_eq!(take_until(&rig, |message| message.body == "quiet").await.len(), 5001 - dropped);
+    assert_eq!(take_until(&rig, |message| message.body == "quiet").await.len(), sent + 1 - dropped);
 }
 
 #[tokio::test]

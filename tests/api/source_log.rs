@@ -101,7 +101,7 @@ async fn a_file_that_vanished_unread_is_reported() {
     files.kill();
     fs::rename(files.path(LOG), files.path("app.log.1.gz")).unwrap();
     files.boot().await;
-    eventually(async || files.log().contains("had not been read are lost").then_some(())).await;
+    files.await_log("had not been read are lost").await;
 }
 
 #[tokio::test]

@@ -82,7 +82,7 @@ async fn workers_share_a_trigger_within_their_own_limits_and_its_concurrency() {
     exactly(&mut large, 3).await;
     assert_eq!(rig.status().await.running, 5);
 
-    drop(small);
+    small.cancel();
     let mut later = exactly(&mut large, 2).await;
     // Messages that were waiting already may come before the two that were lost.
     while later.iter().filter(|invocation| invocation.attempt == 2).count() < 2 {

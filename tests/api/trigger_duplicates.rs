@@ -4,7 +4,7 @@ use triggerd::proto::{OutcomeKind::*, *};
 
 use crate::{
     harness::*,
-    trigger_rig::{Rig, SERVICE, concurrent, detection, fail, plain, retries, text, work},
+    trigger_rig::{Rig, concurrent, detection, fail, plain, retries, text, work},
 };
 
 const HOUR: u64 = 3_600_000;
@@ -91,11 +91,12 @@ async fn without_history_a_first_delivery_is_new_even_if_it_is_a_copy() {
 
 #[tokio::test]
 async fn a_resolver_is_asked_again_after_a_transient_error_but_not_a_fatal_one() {
-    let trigger = Trigger { handler_timeout: millis(1000), ..detecting(HOUR, RESOLVER) };
-    let rig = Rig::new(trigger).await;
-    let mut worker = rig.worker(&[SERVICE, RESOLVER], 0).await;
+    let trigger = Trigger { handler_timeout: millis(200), ..detecting(HOUR, RESOLVER) };
+    let (rig, _silent) = Rig::served(trigger).await;
     rig.feed(["m"]).await;
-    worker.next().await;
+    rig.counted(|counters| counters.unknown_results == 1).await;
+    rig.replace(detecting(HOUR, RESOLVER), false).await.unwrap();
+    let mut worker = rig.worker(&[RESOLVER], 0).await;
     for (attempt, kind) in [(1, TransientError), (2, FatalError)] {
         let asked = fail(&mut worker, kind, "no ledger").await;
         assert_eq!((asked.kind(), asked.attempt), (InvocationKind::Resolve, attempt));
@@ -174,7 +175,7 @@ async fn a_resolver_that_answers_duplicate_makes_the_sends_that_the_run_could_no
     let (rig, mut worker) = Rig::served(detecting(HOUR, RESOLVER)).await;
     rig.feed(["order"]).await;
     worker.next().await;
-    drop(worker);
+    worker.cancel();
     let mut resolver = rig.worker(&[RESOLVER], 0).await;
     let asked = resolver.next().await;
     let receipt = Outgoing {

@@ -225,7 +225,7 @@ async fn a_call_is_cancelled_at_the_handler_timeout_and_made_again() {
     let mut service = http_service(&address).await;
     server.send("orders", [message("slow")]).await;
     let (_, mut unanswered) = service.next().await;
-    let (headers, _) = service.answer(response(200, "text/plain", "")).await;
+    let ((headers, _), _reply) = service.next().await;
     assert_eq!(headers["ce-attempt"], "2");
     tokio::time::timeout(PATIENCE, unanswered.closed()).await.unwrap();
 }

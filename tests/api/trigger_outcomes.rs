@@ -273,7 +273,12 @@ async fn a_message_that_kills_its_workers_dies_alone() {
         }
     }
     assert_eq!(rig.dead_letter(DeadLetterReason::DeliveryLimit).await.body_size, 6);
-    rig.counted(|counters| counters.succeeded == 4).await;
+    // A slow broker may not have brought all the others yet.
+    let mut last = rig.attach().await;
+    tokio::select! {
+        _ = rig.counted(|counters| counters.succeeded == 4) => {}
+        _ = async { loop { assert_ne!(text(&last.succeed().await), "poison") } } => {}
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,9 @@
 //! A server with one trigger, and the calls that the trigger tests share.
 
-use std::ops::{Deref, DerefMut};
+use std::{
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use prost_types::FieldMask;
@@ -64,6 +67,18 @@ pub async fn work(worker: &mut Worker, count: usize) -> Vec<String> {
         texts.push(text(&worker.succeed().await));
     }
     texts
+}
+
+/// Whether one of the next `count` invocations has this text. It takes its time, so that the
+/// answer does not depend on how soon the server fetches.
+pub async fn comes_within(worker: &mut Worker, count: usize, wanted: &str) -> bool {
+    for _ in 0..count {
+        if text(&worker.succeed().await) == wanted {
+            return true;
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    false
 }
 
 /// Answers the next invocation with an error.

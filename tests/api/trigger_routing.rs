@@ -6,7 +6,9 @@ use triggerd::proto::*;
 
 use crate::{
     harness::*,
-    trigger_rig::{Rig, SERVICE, concurrent, detection, pattern, plain, rule, source, text, work},
+    trigger_rig::{
+        Rig, SERVICE, comes_within, concurrent, detection, pattern, plain, rule, source, text, work,
+    },
 };
 
 fn coloured(colour: &str) -> Message {
@@ -45,7 +47,7 @@ async fn a_full_source_does_not_starve_another() {
         rig.feed(0..1000).await;
         work(&mut worker, 10).await;
         rig.send("rare", [message("rare")]).await;
-        assert!(work(&mut worker, 100).await.contains(&"rare".into()));
+        assert!(comes_within(&mut worker, 100, "rare").await);
     }
 }
 

@@ -124,6 +124,7 @@ async fn sigterm_lets_the_running_handler_finish_and_send_and_costs_the_rest_not
         let tries = (next.attempt, next.deliveries[0].delivery_count);
         assert_eq!((text(&next), tries), (number.to_string(), (1, 1)));
     }
+    rig.await_depth("in", 0).await;
     rig.dead_letters(0).await;
 }
 
@@ -226,7 +227,7 @@ async fn an_invocation_can_make_a_request_while_the_server_drains() {
     rig.feed(["order"]).await;
     let running = worker.next().await;
     rig.sigterm();
-    eventually(async || rig.log().contains("draining").then_some(())).await;
+    rig.await_log("draining").await;
     let message = Some(message("price?"));
     let request = RequestRequest { destination: "quotes".into(), message, ..Default::default() };
     let mut producer = rig.producer();

@@ -50,10 +50,12 @@ pub async fn a_delayed_message_comes_when_due_and_holds_up_no_other(rig: &mut Ri
         return;
     }
     let queue = queue();
-    let due = time::now_millis() + 300;
-    rig.send(&queue, [delayed(0, due + 3_600_000), message(1), delayed(2, due)]).await;
+    rig.send(&queue, [delayed(0, time::now_millis() + 3_600_000), message(1)]).await;
     let taker = rig.subscribe(&queue).await;
-    taker.expect([1, 2]).await;
+    taker.expect([1]).await;
+    let due = time::now_millis() + 300;
+    rig.send(&queue, [delayed(2, due)]).await;
+    taker.expect([2]).await;
     assert!(time::now_millis() >= due);
     taker.expect_nothing().await;
 }

@@ -140,7 +140,7 @@ async fn unreadable_rows_stay_with_their_reason_and_hold_up_no_other() {
     let mut worker = rig.attach().await;
     assert_eq!(work(&mut worker, 1).await, ["fine"]);
     shop.await_rows("error ~ '4000000 bytes|JSON object|triggerd_|reply_to'", 4).await;
-    assert!(rig.log().contains("rows cannot be read"));
+    rig.await_log("rows cannot be read").await;
     shop.run("UPDATE outbox SET properties = NULL, error = NULL WHERE body = 'list'").await;
     assert_eq!(work(&mut worker, 1).await, ["list"]);
 }
@@ -167,7 +167,7 @@ async fn a_lease_outlasts_a_slow_handler_and_a_lost_one_acknowledges_nothing() {
     assert_eq!(again.deliveries[0].delivery_count, 2);
     slow.answer(&held, OutcomeKind::Success);
     signal(Signal::CONT);
-    eventually(async || first.log().contains("lease ran out").then_some(())).await;
+    first.await_log("lease ran out").await;
     shop.await_rows("true", 1).await;
     other.answer(&again, OutcomeKind::Success);
     shop.await_rows("true", 0).await;

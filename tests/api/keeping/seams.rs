@@ -88,6 +88,7 @@ async fn completed_but_unacknowledged_runs_again_unless_duplicates_are_detected(
         rig.boot().await;
         rig.send("in", [named("next")]).await;
         assert_eq!(work(&mut rig.attach().await, runs.len()).await, runs);
+        rig.await_depth("in", 0).await;
         rig.dead_letters(0).await;
     }
 }

@@ -70,10 +70,6 @@ impl Server {
         let request = SendRequest { destination, messages, ..Default::default() };
         self.producer().send(request).await.map(drop)
     }
-
-    async fn await_log(&self, text: &str) {
-        eventually(async || self.log().contains(text).then_some(())).await;
-    }
 }
 
 #[track_caller]

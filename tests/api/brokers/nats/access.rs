@@ -78,7 +78,7 @@ async fn wrong_options_are_refused_before_any_connection() {
 #[tokio::test]
 #[ignore = "needs scripts/broker"]
 async fn the_client_library_logs_neither_its_connects_nor_its_refused_attempts() {
-    use crate::harness::{Server, eventually};
+    use crate::harness::Server;
 
     let broker = Broker::take("nats").await;
     let url = broker.env("URL");
@@ -86,7 +86,7 @@ async fn the_client_library_logs_neither_its_connects_nor_its_refused_attempts()
         format!("{{default: {{url: '{url}'}}, b: {{url: '{url}', password: no-way}}}}");
     let server = Server::with_config(&format!("connections: {connections}")).await;
     for line in ["not connected to the broker", "INFO connected to the broker"] {
-        eventually(async || server.log().contains(line).then_some(())).await;
+        server.await_log(line).await;
     }
     let log = server.log();
     assert!(!log.contains("ERROR") && !log.contains("event: connected"), "{log}");

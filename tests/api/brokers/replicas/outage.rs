@@ -92,7 +92,7 @@ async fn a_replica_that_was_given_up_records_its_success_afresh() {
     drop(relay);
     a.await_cause("PostgreSQL").await;
     worker.answer(&running, OutcomeKind::Success);
-    eventually(async || other.log().contains("taking over its work").then_some(())).await;
+    other.await_log("taking over its work").await;
     let _relay = site.mend(port).await;
     a.send("in", [copy_of(1)]).await;
     let counters = a.counted(|counters| counters.succeeded + counters.duplicates == 2).await;
