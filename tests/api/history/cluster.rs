@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     brokers::{broker::Broker, relay::Relay},
-    harness::{BINARY, Server},
+    harness::{BINARY, Server, eventually, message},
 };
 
 pub const EMBEDDED: &str = "embedded";
@@ -96,6 +96,20 @@ impl Cluster {
             }
             PauseServer => pause(self.server.pid(), length).await,
             KillClients => drop(stage.kills.fetch_add(1, Relaxed)),
+            KillServerAndClients => {
+                let _asleep = stage.awake.write().await;
+                sleep(length).await;
+                for name in ["serial", "grouped"] {
+                    eventually(async || {
+                        (self.server.trigger_status(name).await.running > 0).then_some(())
+                    })
+                    .await;
+                }
+                // Its confirmation follows the acknowledgements before it to the disk.
+                self.server.send("barrier", [message("")]).await;
+                stage.kills.fetch_add(1, Relaxed);
+                self.restart(fault, dice).await;
+            }
             PauseClients => {
                 let _asleep = stage.awake.write().await;
                 sleep(length).await;

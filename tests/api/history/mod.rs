@@ -75,10 +75,15 @@ async fn the_checker_finds_the_loss_when_the_log_is_not_synced() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_checker_finds_the_loss_when_a_trigger_acknowledges_before_its_outcome() {
-    let round = [Fault::KillClients, Fault::KillServer, Fault::KillClients];
-    let round = round.repeat(2);
-    let (_, report) = Plan { round, ack_mode: AckMode::Auto, ..Plan::short(EMBEDDED) }.run().await;
-    assert!(report.violations().contains(&Violation::Lost), "{:?}", report.verdicts);
+    // The judge is not told of the mode, so to it this is a server that breaks its promise.
+    let round = vec![Fault::KillServerAndClients; 3];
+    let (work, report) =
+        Plan { round, ack_mode: AckMode::Auto, ..Plan::short(EMBEDDED) }.run().await;
+    for (flow, verdict) in work.flows.iter().zip(&report.verdicts) {
+        let is_early = flow.has_trigger() && !flow.detects_duplicates();
+        let lost = verdict.violations.contains_key(&Violation::Lost);
+        assert_eq!(lost, is_early, "{}: {verdict:?}", flow.name);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -16,6 +16,8 @@ pub enum Fault {
     KillEdge,
     CutEdgePower,
     KillClients,
+    /// The server dies while its workers have work in hand, and they with it.
+    KillServerAndClients,
     PauseClients,
     CutClients,
     KillBroker,

@@ -168,7 +168,10 @@ async fn work_once(flow: &Flow, mortal: &mut Mortal) -> Option<()> {
             let done = flow.log.lock().processed[number as usize];
             answer.set_resolution(if done { Resolution::Duplicate } else { Resolution::New });
         } else {
-            let acts = mortal.handle(&invocation.deliveries).await?;
+            let Some(acts) = mortal.handle(&invocation.deliveries).await else {
+                worker.cancel();
+                return None;
+            };
             for ((_, act), index) in acts.into_iter().zip(0..) {
                 let kind = match act {
                     Act::Deferred => OutcomeKind::TransientError,
