@@ -1,5 +1,10 @@
 //! Thousands of idle connections, calls, consumers and uploads.
 
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
+
 use futures_util::TryStreamExt;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -10,6 +15,7 @@ use tonic::Code;
 use triggerd::proto::*;
 
 use super::*;
+use crate::pki::Authority;
 
 /// Runs `each` for so many numbers, some at once.
 async fn crowd<T>(count: usize, each: impl AsyncFn(usize) -> Result<T, Status>) -> Vec<T> {
@@ -47,13 +53,55 @@ async fn a_connection_past_the_limit_is_told_why() {
 }
 
 #[tokio::test]
-async fn a_connection_that_says_nothing_is_closed() {
+async fn an_http_connection_past_the_limit_gets_503() {
+    let http = free_address();
+    let server = Server::capped_at(CAP_MIB, &format!("http_listen: {http}")).await;
+    let probe = async || {
+        let mut socket = TcpStream::connect(&http).await.unwrap();
+        socket.write_all(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n").await.unwrap();
+        let mut start = [0; 12];
+        timeout(PATIENCE, socket.read_exact(&mut start)).await.unwrap().unwrap();
+        if start.ends_with(b"200") { Ok(socket) } else { Err((start, socket)) }
+    };
+    let mut idle = crowd(OPEN_FILES / 4, async |_| Ok(probe().await.unwrap())).await;
+    let ((start, mut surplus), mut said) = (probe().await.unwrap_err(), String::new());
+    surplus.shutdown().await.unwrap();
+    timeout(PATIENCE, surplus.read_to_string(&mut said)).await.unwrap().unwrap();
+    assert!(start.ends_with(b"503") && said.contains("2000 connections"), "{said}");
+    server.assert_serving().await;
+    idle.pop();
+    eventually(async || probe().await.ok()).await;
+}
+
+#[tokio::test]
+async fn a_connection_that_never_ends_its_greeting_or_handshake_is_closed() {
+    let stall = async |server: Server, bytes: &[u8]| {
+        let began = Instant::now();
+        let mut silent = TcpStream::connect(&server.address).await.unwrap();
+        silent.write_all(bytes).await.unwrap();
+        server.assert_serving().await;
+        timeout(PATIENCE, silent.read_to_end(&mut Vec::new())).await.unwrap().unwrap();
+        assert!(began.elapsed() >= Duration::from_secs(10));
+        server.assert_serving().await;
+    };
+    let secure = Server::with_mutual_tls(&Authority::generate(), "").await;
+    tokio::join!(stall(Server::capped().await, b"PRI"), stall(secure, &[22, 3, 1]));
+}
+
+#[tokio::test]
+async fn a_call_past_its_connections_limit_waits_for_a_place() {
     let server = Server::capped().await;
-    let mut silent = TcpStream::connect(&server.address).await.unwrap();
-    silent.write_all(b"PRI").await.unwrap();
+    server.create_consumer(consumer("c", "q")).await.unwrap();
+    let channel = server.new_channel();
+    let call =
+        async |_| raw_call(channel.clone(), "ConsumerService/Listen", Bytes::new(), false).await;
+    let leaving = Listener::open(channel.clone(), "c", 0).await;
+    let _idle = timeout(PATIENCE, crowd(4095, &call)).await.unwrap();
+    let mut queued = pin!(call(0));
+    assert!(timeout(Duration::from_millis(300), &mut queued).await.is_err());
     server.assert_serving().await;
-    timeout(PATIENCE, silent.read_to_end(&mut Vec::new())).await.unwrap().unwrap();
-    server.assert_serving().await;
+    drop(leaving);
+    timeout(PATIENCE, queued).await.unwrap().unwrap();
 }
 
 #[tokio::test]
@@ -85,6 +133,14 @@ async fn a_consumer_past_the_limit_is_refused() {
     let create = async |n: usize| server.create_consumer(consumer("", &format!("q{n}"))).await;
     let made = crowd(10_000, &create).await;
     assert_full(create(0).await, "10000 consumers");
+    let asking =
+        RequestRequest { destination: "q".into(), message: Some(message("?")), ..<_>::default() };
+    assert_full(server.producer().request(asking).await, "10000 consumers");
+    for page_size in [1000, 1001, u32::MAX] {
+        let request = ListConsumersRequest { page_size, ..Default::default() };
+        let page = server.consumers().list_consumers(request).await.unwrap().into_inner();
+        assert_eq!((page.consumers.len(), page.next_page_token.is_empty()), (1000, false));
+    }
     server.send(&made[0].destination, [message("m")]).await;
     assert_eq!(bodies(&server.receive(&made[0].name, 1).await), ["m"]);
     server.assert_serving().await;

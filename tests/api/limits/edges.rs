@@ -97,6 +97,7 @@ async fn a_body_that_is_too_much_for_a_filter_is_a_dead_letter() {
         (deep(128), "recursion"),
         (deep(MIB), "recursion"),
         (list(1 << 20), "1048576"),
+        (list((1 << 20) - 1), "4000000"),
         (list(5000), "4000000"),
     ] {
         rig.send("in", [json(body)]).await;
@@ -107,6 +108,24 @@ async fn a_body_that_is_too_much_for_a_filter_is_a_dead_letter() {
     }
     rig.assert_serving().await;
     rig.assert_peak("filtered bodies", 128);
+}
+
+#[tokio::test]
+async fn a_body_or_a_key_past_its_size_is_a_dead_letter() {
+    let rig = Rig(Server::capped().await);
+    let join = Some(Join { r#type: JoinType::Xor.into(), ..Default::default() });
+    let (sources, rules) =
+        (vec![source("in", ""), source("other", "")], vec![rule("billing", "text != ''")]);
+    rig.create_trigger(Trigger { join, sources, rules, ..plain() }).await.unwrap();
+    let mut worker = rig.attach().await;
+    for (key, size) in [(1025, 1), (1, 3 * MIB + 1), (1024, 3 * MIB)] {
+        rig.send("in", [with_text(message(x(size)), "activation", x(key))]).await;
+    }
+    assert_eq!(worker.succeed().await.deliveries[0].body_size, 3 * MIB as u64);
+    let letters = rig.dead_letters(2).await;
+    let reasons: Vec<_> = letters.iter().map(DeadLetter::reason).collect();
+    assert_eq!(reasons, [DeadLetterReason::JoinKeyMissing, DeadLetterReason::FilterError]);
+    assert!(letters[0].error.contains("1024 bytes"), "{letters:?}");
 }
 
 #[tokio::test]
@@ -137,6 +156,8 @@ async fn definitions() {
     edge("128", [128, 100_000], async |n| vet(Trigger { name: x(n), ..plain() }).await).await;
     edge("128", [128, 100_000], async |n| vet(Trigger { execute_user: x(n), ..plain() }).await)
         .await;
+    edge("128", [128, 100_000], async |n| vet(Trigger { package: x(n), ..plain() }).await).await;
+    edge("128", [128, 100_000], async |n| vet(trigger("t", &["q"], &x(n))).await).await;
     let sources = |n| (0..n).map(|n| source(&format!("q{n}"), "")).collect();
     edge("32", [32, 9000], async |n| vet(Trigger { sources: sources(n), ..plain() }).await).await;
     let rules = |n| vec![rule("s", "true"); n];
@@ -148,6 +169,7 @@ async fn definitions() {
     let batched = |n| Trigger { batch_size: n as u32, ..plain() };
     edge("10000", [10_000, 1 << 31], async |n| vet(batched(n)).await).await;
     let create = async |consumer| server.create_consumer(consumer).await;
+    edge("128", [128, 100_000], async |n| create(consumer(&x(n), "q")).await).await;
     let ahead = |n| Some(Prefetch { count: Some(n as u32), ..Default::default() });
     let prefetching = async |n| create(Consumer { prefetch: ahead(n), ..consumer("", "q") }).await;
     edge("100000", [100_000, 1 << 31], prefetching).await;
@@ -187,14 +209,22 @@ async fn deliveries_held() {
     for count in [10_000; 10].into_iter().chain([1]) {
         server.send("q", vec![message(""); count]).await;
     }
+    let browse =
+        BrowseDestinationRequest { destination: "q".into(), page_size: 1001, ..<_>::default() };
+    let page = server.destinations().browse_destination(browse).await.unwrap().into_inner();
+    assert_eq!(page.messages.len(), 1000);
     let mut held = Vec::new();
     while held.len() < 100_000 {
-        held.extend(server.receive("c", u32::MAX).await);
+        let taken = server.receive("c", u32::MAX).await;
+        assert!(taken.len() <= 10_000);
+        held.extend(taken);
     }
     let next = ReceiveRequest { consumer: "c".into(), ..Default::default() };
     let refused = server.consumers().receive(next).await.unwrap_err();
     assert!(refused.message().contains("hold 100000 deliveries"), "{refused:?}");
     server.assert_serving().await;
+    let surplus = server.acknowledge(&[&held[..], &held[..1]].concat()).await.unwrap_err();
+    assert!(surplus.message().contains("at most 100000"), "{surplus:?}");
     server.acknowledge(&held).await.unwrap();
     assert_eq!(server.receive("c", 10).await.len(), 1);
     server.assert_peak("100,000 deliveries", 160);

@@ -3,6 +3,7 @@
 mod crowds;
 mod edges;
 mod requests;
+mod sources;
 mod unread;
 
 use std::{convert::Infallible, process::Command};

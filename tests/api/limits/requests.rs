@@ -3,6 +3,7 @@
 use futures_util::stream::FuturesUnordered;
 use prost::Message as _;
 use tonic::Code;
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use triggerd::proto::{producer_service_client::ProducerServiceClient, *};
 
 use super::*;
@@ -62,6 +63,17 @@ async fn a_request_is_refused_by_its_announced_length_or_its_broken_framing() {
         assert!(status.message().contains(fault), "{status:?}");
     }
     server.assert_serving().await;
+}
+
+#[tokio::test]
+async fn a_health_check_may_take_64_kib() {
+    let server = Server::capped().await;
+    for (size, code) in [(65_536, Code::NotFound), (65_537, Code::InvalidArgument)] {
+        let request = HealthCheckRequest { service: "x".repeat(size - 4) };
+        assert_eq!(request.encoded_len(), size);
+        let status = HealthClient::new(server.channel()).check(request).await.unwrap_err();
+        assert_eq!(status.code(), code, "{status:?}");
+    }
 }
 
 #[tokio::test]

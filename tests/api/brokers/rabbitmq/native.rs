@@ -167,7 +167,12 @@ async fn what_does_not_fit_is_refused_by_name_and_nothing_is_sent() {
         let refusal = rig.provider.send(&queue.destination, vec![with("n", value)]).await;
         assert_eq!(refusal.unwrap_err().field(), Some(r#"properties["n"]"#));
     }
-    rig.subscribe(&queue).await.expect_nothing().await;
+    let taker = rig.subscribe(&queue).await;
+    taker.expect_nothing().await;
+    let fitting =
+        Message { correlation_id: long[1..].into(), ..with(&long[1..], Value::BoolValue(true)) };
+    rig.provider.send(&queue.destination, vec![fitting.clone()]).await.unwrap();
+    assert_eq!(taker.take(1).await[0].message, fitting);
 }
 
 #[tokio::test]
