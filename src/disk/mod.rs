@@ -82,6 +82,10 @@ pub trait File: Send + Sync {
     fn allocate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 
+    /// Frees the blocks of a removed file that nobody reads, a few at a time. Closing it would free
+    /// them at once, which can hold up every sync on the disk for half a second a GiB.
+    fn wear_away(&self) {}
+
     /// Fills `buffer`, or its start if the file ends first.
     fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         match self.read_exact(buffer, offset) {

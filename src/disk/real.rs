@@ -4,9 +4,11 @@ use std::{
     fs::{self, DirBuilder, OpenOptions},
     io::{self, IoSlice},
     ops::Range,
-    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
+    time::Instant,
 };
 
 use rustix::buffer::spare_capacity;
@@ -143,5 +145,36 @@ impl File for fs::File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn wear_away(&self) {
+        const SLICE: u64 = 2 << 20;
+        // It may have another name, as in a backup made of links.
+        let Some(found) = self.metadata().ok().filter(|found| found.nlink() == 0) else { return };
+        for slices in (1..found.len().div_ceil(SLICE)).rev() {
+            let started = Instant::now();
+            // What stays is freed when it is closed.
+            let _ = self.set_len(slices * SLICE);
+            thread::sleep(started.elapsed());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_file_without_any_name_wears_away() {
+        let dir = tempfile::tempdir().unwrap();
+        let disk = Directory::create(dir.path()).unwrap();
+        let file = disk.create("first").unwrap();
+        file.truncate(9 << 20).unwrap();
+        fs::hard_link(dir.path().join("first"), dir.path().join("second")).unwrap();
+        for (name, size_left) in [("first", 9 << 20), ("second", 2 << 20)] {
+            disk.remove(name).unwrap();
+            file.wear_away();
+            assert_eq!(file.size().unwrap(), size_left);
+        }
     }
 }

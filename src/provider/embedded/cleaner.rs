@@ -75,8 +75,10 @@ impl Cleaner {
         for Seen { name, .. } in self.look() {
             if self.shared.with(|state| state.segments.is_spent(name.id)) {
                 delete(&self.shared, &[name])?;
-                let _closed_outside_the_lock =
-                    self.shared.with(|state| state.segments.by_id.remove(&name.id));
+                let spent = self.shared.with(|state| state.segments.by_id.remove(&name.id));
+                if let Some(unread) = spent.and_then(|spent| Arc::into_inner(spent.file)) {
+                    unread.file.wear_away();
+                }
             }
         }
         let mut seen = self.look();
