@@ -115,7 +115,7 @@ pub async fn purge(shared: &Arc<Shared>, backlog: &Backlog) -> Result<u64> {
 }
 
 /// Removes those of the messages that nobody holds, and counts them.
-async fn remove(shared: &Shared, id: u64, wanted: &[Located]) -> Result<u64> {
+async fn remove(shared: &Arc<Shared>, id: u64, wanted: &[Located]) -> Result<u64> {
     let taken = shared.with(|state| {
         let queue = state.backlogs.get_mut(&id)?;
         Some((queue.address.clone(), queue.take(wanted.iter().map(|found| found.tag))))

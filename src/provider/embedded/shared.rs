@@ -35,6 +35,8 @@ pub type Reply = oneshot::Sender<Result<()>>;
 #[derive(Default)]
 pub struct Inbox {
     pub writes: VecDeque<(Write, Reply)>,
+    /// Somebody waits for one of `writes`, or it is a send.
+    pub urgent: bool,
     /// The writer has taken writes that it has not answered.
     pub busy: bool,
     /// Why no more writes are taken, once they are not.
@@ -87,9 +89,13 @@ impl Shared {
     }
 
     /// Hands a write to the writer. One without records only waits for those before it.
-    pub fn submit(&self, write: Write) -> Confirmation {
+    pub fn submit(self: &Arc<Self>, write: Write) -> Confirmation {
+        let shared = (!write.is_urgent()).then(|| Arc::downgrade(self));
         let answer = self.enqueue(write);
         Box::pin(async move {
+            if let Some(shared) = shared.and_then(|shared| shared.upgrade()) {
+                shared.hurry();
+            }
             let vanished = || Reason::OutcomeUnknown.because("the log's writer has stopped");
             answer.await.unwrap_or_else(|_| Err(vanished()))
         })
@@ -109,11 +115,25 @@ impl Shared {
         } else if write.is_barrier() && !inbox.busy && inbox.writes.is_empty() {
             let _ = reply.send(Ok(()));
         } else {
+            let is_news = write.is_urgent() || inbox.writes.is_empty();
+            inbox.urgent |= write.is_urgent();
             inbox.writes.push_back((write, reply));
+            drop(inbox);
+            if is_news {
+                self.inbox_filled.notify_one();
+            }
+        }
+        answer
+    }
+
+    /// Has the writer take what is waiting at once.
+    fn hurry(&self) {
+        let mut inbox = self.inbox.lock();
+        inbox.urgent = !inbox.writes.is_empty();
+        if inbox.urgent {
             drop(inbox);
             self.inbox_filled.notify_one();
         }
-        answer
     }
 
     /// Tells the cleaner that there may be space to win.

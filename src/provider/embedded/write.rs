@@ -40,6 +40,11 @@ impl Write {
         self.batch.bytes().is_empty() && !self.seals
     }
 
+    /// Whether it must not wait for company, even if nobody waits for it.
+    pub fn is_urgent(&self) -> bool {
+        self.sends || self.seals
+    }
+
     /// Adds the removal of messages that the caller has taken.
     pub fn remove(&mut self, backlog: u64, address: &Address, tags: Vec<Tag>) {
         self.batch.push_marks(address, &tags, REMOVED);

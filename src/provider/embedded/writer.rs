@@ -1,12 +1,16 @@
 //! The thread that appends to the log: one write and one sync for all that is waiting.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     files::{SegmentFile, SegmentName},
     record::{Batch, HEADER, PREAMBLE},
     segments::Segment,
-    shared::{Reply, Shared},
+    shared::{Inbox, Reply, Shared},
     summary::Summary,
     write::Write,
 };
@@ -21,6 +25,8 @@ const MAX_GROUP_BYTES: usize = 8 << 20;
 const MAX_SUMMARY_BYTES: usize = 4 << 20;
 /// The quiet after which the last write gets its [full stop](Batch::full_stop).
 const FULL_STOP_DELAY: Duration = Duration::from_millis(50);
+/// Marks that nobody waits for cause at most one sync in this time, as on a disk that is so slow.
+const UNHURRIED_PERIOD: Duration = Duration::from_millis(1);
 /// Syncing a write that grows the file also commits the file system's journal. So small writes
 /// go into zeros written ahead of them; large ones would only be written twice.
 const SMALL_WRITE: usize = 16 << 10;
@@ -47,12 +53,21 @@ pub struct Writer {
     short_of_space: bool,
     /// A sync has failed.
     broken: bool,
+    next_unhurried: Instant,
 }
 
 impl Writer {
     pub fn new(shared: Arc<Shared>, tail: Tail) -> Self {
         let filled = tail.end.into();
-        Self { shared, tail, filled, needs_full_stop: true, short_of_space: true, broken: false }
+        Self {
+            shared,
+            tail,
+            filled,
+            needs_full_stop: true,
+            short_of_space: true,
+            broken: false,
+            next_unhurried: Instant::now(),
+        }
     }
 
     pub fn run(mut self) {
@@ -80,6 +95,11 @@ impl Writer {
                 parking_lot::MutexGuard::unlocked(&mut inbox, || self.write_full_stop());
             }
         }
+        let can_wait = |inbox: &mut Inbox| !inbox.urgent && inbox.closed.is_none();
+        shared.inbox_filled.wait_while_until(&mut inbox, can_wait, self.next_unhurried);
+        if !inbox.urgent {
+            self.next_unhurried = Instant::now() + UNHURRIED_PERIOD;
+        }
         inbox.busy = true;
         let limit = MAX_GROUP_BYTES.min(shared.limits.segment_bytes as usize);
         let mut bytes = 0;
@@ -89,6 +109,7 @@ impl Writer {
             fits
         });
         let count = fitting.count();
+        inbox.urgent &= count < inbox.writes.len();
         Some(inbox.writes.drain(..count).collect())
     }
 
