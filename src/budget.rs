@@ -79,6 +79,11 @@ impl Charge {
         self.free().saturating_sub(self.bytes) / 2
     }
 
+    /// Whether the other holders have taken more than they leave.
+    pub fn is_crowded(&self) -> bool {
+        self.free() + self.bytes < self.budget.half / 2
+    }
+
     /// What no holder has taken.
     pub fn free(&self) -> usize {
         self.budget.half.saturating_sub(self.budget.outgoing.load(Ordering::Relaxed))

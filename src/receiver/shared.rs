@@ -114,6 +114,7 @@ impl Shared {
         let result = change(&mut state);
         let bytes = state.window.bytes();
         state.charge.set(bytes);
+        state.window.frugal = state.charge.is_crowded();
         if state.plan() != state.driver_plan {
             self.driver.notify_one();
         }

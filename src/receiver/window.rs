@@ -88,6 +88,9 @@ pub(super) struct Window {
     pub appetite: usize,
     /// How many messages takers are waiting for.
     pub demand: usize,
+    /// Memory is short, so it fetches only what takers are waiting for. Among very many windows,
+    /// what lay ready would leave no room for that.
+    pub frugal: bool,
     paused: bool,
     waiting: VecDeque<Held>,
     waiting_bytes: usize,
@@ -110,6 +113,7 @@ impl Window {
             prefetch,
             appetite: 1,
             demand: 0,
+            frugal: false,
             paused: false,
             waiting: VecDeque::new(),
             waiting_bytes: 0,
@@ -160,14 +164,17 @@ impl Window {
     pub fn poll_fetch(&self, allowance: usize) -> Option<Fetch> {
         let awaited = self.waiting.len() < self.demand;
         let appetite = self.appetite.max(self.demand);
-        let ahead = self.topping_up && self.prefetch.fetches_ahead(appetite, self.waiting.len());
+        let ahead = self.topping_up
+            && !self.frugal
+            && self.prefetch.fetches_ahead(appetite, self.waiting.len());
         let room = self.room(allowance);
         let credit = if self.paused {
             return None;
         } else if self.released > 0 {
             Credit { count: self.released, bytes: allowance.max(1) }
         } else if (awaited || ahead) && room > 0 {
-            Credit { count: self.count_and_threshold().0, bytes: room }
+            let most = if self.frugal { self.demand - self.waiting.len() } else { usize::MAX };
+            Credit { count: self.count_and_threshold().0.min(most), bytes: room }
         } else {
             return None;
         };
@@ -354,6 +361,17 @@ mod tests {
         fill(&mut window);
         assert_eq!(take(&mut window, 9).len(), 1);
         assert_eq!(window.poll_fetch(PLENTY), None);
+    }
+
+    #[test]
+    fn a_frugal_window_fetches_only_what_is_awaited() {
+        let mut window = window(5, 2);
+        fill(&mut window);
+        take(&mut window, 4);
+        window.frugal = true;
+        assert_eq!(window.poll_fetch(PLENTY), None);
+        window.demand = 3;
+        assert_eq!(window.poll_fetch(PLENTY).unwrap().credit.count, 2);
     }
 
     #[test]
