@@ -13,8 +13,10 @@ const MAX_TOKENS: usize = 1 << 20;
 pub struct Json {
     /// In document order. An object's keys and values alternate.
     tokens: Vec<Token>,
-    /// Every string, unescaped.
+    /// The document, and after it the strings that have escapes, unescaped.
     strings: String,
+    /// The address of the original, from which a string's place in the copy follows.
+    origin: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +49,7 @@ impl Json {
     /// `text` is at most an inline body, so its offsets fit 32 bits. serde_json limits the depth.
     pub fn parse(text: &str) -> serde_json::Result<Self> {
         let tokens = Vec::with_capacity((text.len() / 8).next_power_of_two());
-        let mut json = Self { tokens, strings: String::with_capacity(text.len()) };
+        let mut json = Self { tokens, strings: text.to_owned(), origin: text.as_ptr().addr() };
         let mut parser = serde_json::Deserializer::from_str(text);
         (&mut json).deserialize(&mut parser)?;
         parser.end().map(|()| json)
@@ -158,6 +160,11 @@ impl<'de> Visitor<'de> for &mut Json {
 
     fn visit_f64<E: de::Error>(self, n: f64) -> Result<(), E> {
         self.push(Token::Double(n))
+    }
+
+    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<(), E> {
+        let start = (text.as_ptr().addr() - self.origin) as u32;
+        self.push(Token::String { start, end: start + text.len() as u32 })
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
