@@ -1,12 +1,21 @@
-//! The report's heading: hardware, versions and what the columns mean.
+//! The machine: the report's heading about it, its memory and its disk.
 
-use std::{fs, process::Command, thread};
+use std::{
+    fs::{self, File},
+    hint::black_box,
+    io::Write,
+    process::Command,
+    thread,
+    time::Instant,
+};
 
 use anyhow::Result;
+use bytes::Bytes;
 
 use crate::{
     Options,
-    measure::{proc_field, proc_mib},
+    measure::{Amount, Sample, proc_field, proc_mib},
+    messages::BODY_BYTES,
 };
 
 const LEGEND: &str = "\
@@ -40,4 +49,28 @@ pub fn describe(options: &Options) -> Result<String> {
         options.repeats,
         options.scale,
     ))
+}
+
+/// A virtual machine may hand its free memory back to the host, and the page cache then takes
+/// several times as long to grow. Memory that was just in use gives each writer the same start.
+pub fn warm_memory(amount: Amount) {
+    let bytes = match amount {
+        Amount::Messages(count) => count as usize * BODY_BYTES,
+        Amount::Mib(count) => (count as usize) << 20,
+    };
+    black_box(vec![1u8; bytes + bytes / 4]);
+}
+
+/// What the disk itself can do: appends each part, which together are `amount`, and syncs it.
+pub fn write_and_sync(
+    options: &Options,
+    amount: Amount,
+    mut parts: impl Iterator<Item = Bytes>,
+) -> Result<Sample> {
+    let dir = options.private_dir()?;
+    let mut file = File::create(dir.path().join("data"))?;
+    warm_memory(amount);
+    let started = Instant::now();
+    parts.try_for_each(|part| file.write_all(&part).and_then(|()| file.sync_data()))?;
+    Ok(amount.rate(started.elapsed()))
 }

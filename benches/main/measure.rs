@@ -24,6 +24,18 @@ pub enum Amount {
     Mib(u64),
 }
 
+impl Amount {
+    fn units(self) -> f64 {
+        let (Self::Messages(count) | Self::Mib(count)) = self;
+        count as f64
+    }
+
+    pub fn rate(self, time: Duration) -> Sample {
+        let unit = if matches!(self, Self::Mib(_)) { "MiB/s" } else { "messages/s" };
+        Sample::of(self.units() / time.as_secs_f64(), unit)
+    }
+}
+
 /// One measurement. Costs are for one message or MiB.
 #[derive(Clone, Copy, Default)]
 pub struct Sample {
@@ -67,24 +79,19 @@ pub async fn measure(
     let (ticks, flushes) = (cpu_ticks(server.pid)?, disk_flushes(server.dir()));
     let started = Instant::now();
     let done = work.await;
-    let seconds = started.elapsed().as_secs_f64();
+    let (rate, units) = (amount.rate(started.elapsed()), amount.units());
     let mut latencies =
         done.with_context(|| format!("the server's log ends:\n{}", server.log_tail()))?;
-    let (units, unit) = match amount {
-        Amount::Messages(count) => (count as f64, "messages/s"),
-        Amount::Mib(count) => (count as f64, "MiB/s"),
-    };
     let ticks = cpu_ticks(server.pid)? - ticks;
     let flushes = disk_flushes(server.dir()).zip(flushes).map(|(after, before)| after - before);
     Ok(Sample {
-        value: units / seconds,
-        unit,
         p50_ms: percentile(&mut latencies, 50).map(millis),
         p99_ms: percentile(&mut latencies, 99).map(millis),
         // Work that took less than a tick has no measurable cost.
         cpu_micros: (ticks > 0).then(|| ticks as f64 * TICK_MICROS / units),
         peak_mib: Some(peak_mib(server)?),
         flushes: flushes.map(|flushes| flushes as f64 / units),
+        ..rate
     })
 }
 

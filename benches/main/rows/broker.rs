@@ -1,17 +1,22 @@
 //! The embedded broker against NATS JetStream and a RabbitMQ quorum queue.
 
 use anyhow::Result;
+use bytes::Bytes;
 
 use super::Row;
 use crate::{
     Options,
-    measure::Sample,
-    messages::BATCH,
+    machine::{warm_memory, write_and_sync},
+    measure::{Amount, Sample},
+    messages::{BATCH, BODY_BYTES},
     peers::{Broker, Kind, Queue},
-    report::{Check, Figures, Target::AtLeast},
+    report::{
+        Check, Figures,
+        Target::{self, AtLeast},
+    },
     server::{
         Server,
-        queue::{Headers, Load, QUEUE},
+        queue::{Headers, Load, QUEUE, amount},
     },
 };
 
@@ -40,6 +45,7 @@ const PEERS: [Peer; 2] = [
 
 const BATCHED: &str = "Publish, 100 a request";
 const SINGLE: &str = "Publish, 1 a request";
+const DISK: &str = "Write and fdatasync";
 pub const LISTEN: &str = "Listen";
 
 async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
@@ -47,12 +53,19 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     figures.record(BATCHED, published);
     figures.record(LISTEN, listened);
     figures.record(SINGLE, embedded(options, 1).await?.0);
+    // Half of the window is on its way while the other half is written.
+    let (group, count) = (options.window as usize / 2, options.scaled(MESSAGES));
+    let bytes = Bytes::from(vec![1; group * BODY_BYTES]);
+    let groups = (0..count).step_by(group).map(|_| bytes.clone());
+    figures.record(DISK, write_and_sync(options, Amount::Messages(count), groups)?);
     for Peer { kind, messages, windows, .. } in PEERS {
         for &window in windows {
             let Some(broker) = Broker::start(kind, options, figures).await? else { break };
             // Ids would slow NATS down, since it looks for duplicates among them.
             let queue = Queue { name: QUEUE.into(), window, with_ids: false };
-            let (sent, received) = broker.measure_native(queue, options.scaled(messages)).await?;
+            let count = options.scaled(messages);
+            warm_memory(Amount::Messages(count));
+            let (sent, received) = broker.measure_native(queue, count).await?;
             figures.record(&format!("{kind} publish (window {window})"), sent);
             figures.record(&format!("{kind} consume (window {window})"), received);
         }
@@ -64,6 +77,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
 pub async fn embedded(options: &Options, batch: u64) -> Result<(Sample, Sample)> {
     let server = Server::start(options).await?;
     let load = Load { batch, ..Load::new(0..options.scaled(MESSAGES), Headers::None) };
+    warm_memory(amount(&load.ids));
     let samples =
         (server.measure_publish(&load).await?, server.measure_listen(QUEUE, load.ids).await?);
     server.emptied().await?;
@@ -75,5 +89,5 @@ fn checks() -> Vec<Check> {
         [(BATCHED, "publish"), (SINGLE, "publish"), (LISTEN, "consume")]
             .map(|(ours, theirs)| Check::ratio(ours, &format!("{kind} {theirs}"), AtLeast(least)))
     };
-    PEERS.into_iter().flat_map(against).collect()
+    PEERS.into_iter().flat_map(against).chain([Check::ratio(BATCHED, DISK, Target::None)]).collect()
 }

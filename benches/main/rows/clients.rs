@@ -140,7 +140,7 @@ async fn rate_of_lines(
     };
     let read = read_lines(child, count, timing).await?;
     let first = first.filter(|_| read == count).context("the example ended early")?;
-    Ok(Sample::of((count - 1) as f64 / first.elapsed().as_secs_f64(), "messages/s"))
+    Ok(Amount::Messages(count - 1).rate(first.elapsed()))
 }
 
 /// Shows `take` the output's lines, up to `most`, and counts them.

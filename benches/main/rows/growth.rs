@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::Row;
 use crate::{
     Options,
+    machine::warm_memory,
     measure::{Sample, measure},
     messages::BATCH,
     report::{
@@ -80,6 +81,7 @@ async fn backlog(
     let (server, timed) = (Server::start(options).await?, options.scaled(TIMED));
     let (common, rare, end) = (Headers::Region("eu"), Headers::Region("uk"), depth + timed);
     server.publish(&Load::new(0..depth, common)).await?;
+    warm_memory(amount(&(depth..end)));
     record(PUBLISH, server.measure_publish(&Load::new(depth..end, common)).await?.cost());
     record(LISTEN, server.measure_listen(QUEUE, 0..timed).await?.cost());
 
