@@ -31,6 +31,11 @@ pub fn check_author(caller: &Caller, trigger: &Trigger, connections: &Connection
             let connection = implied.map_or(&rule.connection, |own| &own.name);
             caller.check_field(Right::Send, connection, &rule.destination).map_err(place)?;
         }
+        if rule.keep_reply_to {
+            // Its senders can then have a responder on that broker send anywhere.
+            let allowed = caller.check(Right::Send, Thing::Server);
+            allowed.map_err(|error| place(error.at("keep_reply_to")))?;
+        }
     }
     if let Some(detection) = &trigger.duplicate_detection {
         call("duplicate_detection.resolver_service", &detection.resolver_service)?;

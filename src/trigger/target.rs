@@ -10,11 +10,14 @@ use crate::{
     proto::RoutingRule,
 };
 
+const NEEDS_DESTINATION: &str = "this is only for a rule with a destination; clear it";
+
 pub struct Target {
     /// Stands in the schedule for a service's name, which can have no space.
     pub label: Arc<str>,
     pub connection: Arc<Connection>,
     pub destination: Destination,
+    keep_reply_to: bool,
 }
 
 impl Target {
@@ -26,8 +29,9 @@ impl Target {
     ) -> Result<Option<Self>> {
         let (field, fault) = match (&*rule.service, &*rule.destination, &*rule.connection) {
             ("", "", _) => ("service", "give a service to run, or a destination to send to"),
+            (_, "", "") if rule.keep_reply_to => ("keep_reply_to", NEEDS_DESTINATION),
             (_, "", "") => return Ok(None),
-            (_, "", _) => ("connection", "this is only for a rule with a destination; clear it"),
+            (_, "", _) => ("connection", NEEDS_DESTINATION),
             ("", destination, name) => {
                 let connection = match name {
                     "" if own.check_takes_sends().is_ok() => own.clone(),
@@ -35,8 +39,10 @@ impl Target {
                 };
                 connection.check_takes_sends()?;
                 let destination = Destination::parse_field(destination)?;
-                let label = format!("{destination} on {}", connection.name).into();
-                return Ok(Some(Self { label, connection, destination }));
+                let keep_reply_to = rule.keep_reply_to;
+                let manner = if keep_reply_to { " with reply_to" } else { "" };
+                let label = format!("{destination} on {}{manner}", connection.name).into();
+                return Ok(Some(Self { label, connection, destination, keep_reply_to }));
             }
             _ => ("destination", "give a service or a destination, not both"),
         };
@@ -60,10 +66,21 @@ impl Target {
         Err(Error::invalid("destination", fault))
     }
 
+    /// On another broker a `reply_to` names a place where its sender does not listen, and may have
+    /// no right to send. A source has no destinations of its own for it to name.
+    pub fn passes_reply_to(&self, from: &Connection) -> bool {
+        self.keep_reply_to
+            || self.is_on_broker_of(from)
+            || from.provider.capabilities().receive_only
+    }
+
+    fn is_on_broker_of(&self, other: &Connection) -> bool {
+        self.connection.broker == other.broker && !self.connection.provider.capabilities().send_only
+    }
+
     fn is(&self, connection: &Connection, destination: &Destination) -> bool {
         let can = self.connection.provider.capabilities();
-        let same_broker = self.connection.broker == connection.broker && !can.send_only;
-        same_broker
+        self.is_on_broker_of(connection)
             && self.destination.name() == destination.name()
             && (self.destination.kind() == destination.kind() || !can.namespaces)
     }

@@ -69,6 +69,19 @@ async fn a_message_arrives_as_it_was_sent() {
 }
 
 #[tokio::test]
+async fn reply_to_goes_to_another_broker_only_if_the_rule_keeps_it() {
+    let far = Rig(Server::with_config("").await);
+    let config = format!("connections: {{far: {{url: 'triggerd://{}'}}}}", far.address);
+    let near = Rig(Server::with_config(&config).await);
+    let (filter, clearing) = ("text == '1'".into(), send_to("far", "out"));
+    let rules = vec![RoutingRule { filter, keep_reply_to: true, ..clearing.clone() }, clearing];
+    near.create_trigger(Trigger { rules, ..plain() }).await.unwrap();
+    near.send("in", (0..3).map(|n| Message { reply_to: "answers".into(), ..message(n) })).await;
+    let messages = arrived(&far, 3).await.into_iter().flat_map(|delivery| delivery.message);
+    assert_eq!(Vec::from_iter(messages.map(|message| message.reply_to)), ["", "answers", ""]);
+}
+
+#[tokio::test]
 async fn a_serial_trigger_keeps_order_across_batches_and_a_service() {
     let rig = rig().await;
     let rules = vec![rule(SERVICE, "text == '1500'"), send_to("", "out")];

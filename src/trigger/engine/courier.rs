@@ -73,7 +73,8 @@ impl Clerk {
                 self.copy(way, target, &jobs[run[0]], fate).await?;
                 continue;
             }
-            let messages: Vec<_> = run.iter().map(|&index| outgoing(&jobs[index], way)).collect();
+            let messages: Vec<_> =
+                run.iter().map(|&index| outgoing(&jobs[index], target, way)).collect();
             let watch = Watch::own(way, &target.destination, messages.iter());
             let sending = self.context.producer.send(way, &target.destination, messages);
             let sent = watch.over(async { sending.await?.await.map(drop) }).await;
@@ -110,7 +111,7 @@ impl Clerk {
             offset = producer.resume_point(way, &upload_id).await?;
         }
         let Some(offset) = offset else { return judge(Ok(()), target, fate) };
-        let message = Some(Message { body: Default::default(), ..outgoing(job, way) });
+        let message = Some(Message { body: Default::default(), ..outgoing(job, target, way) });
         let watch = Watch::own(way, &target.destination, message.iter()).untimed();
         let destination = target.destination.to_string();
         let open = Open { destination, message, upload_id, ..Default::default() };
@@ -149,8 +150,11 @@ fn judge(sent: Result<()>, target: &Target, fate: &mut Fate) -> Result<()> {
     Ok(())
 }
 
-fn outgoing(job: &Job, way: &Connection) -> Message {
+fn outgoing(job: &Job, target: &Target, way: &Connection) -> Message {
     let mut message = job.part.message.clone();
+    if !message.reply_to.is_empty() && !target.passes_reply_to(job.feed.connection()) {
+        message.reply_to.clear();
+    }
     message.remove_reserved();
     // Its source has held it back already.
     message.delivery_time.take_if(|_| !way.provider.capabilities().delays);
