@@ -240,6 +240,21 @@ async fn a_port_that_is_taken_shows_as_the_cause_until_it_is_free() {
 }
 
 #[tokio::test]
+async fn a_failure_to_listen_is_forgotten_once_nobody_tries() {
+    let (rig, address) = piped("tcp", "").await;
+    rig.disable().await;
+    let _taken = eventually(async || std::net::TcpListener::bind(&address).ok()).await;
+    rig.enable().await;
+    let is_failing = async || {
+        let listed = rig.destinations().list_connections(ListConnectionsRequest {}).await.unwrap();
+        listed.get_ref().connections.iter().any(|one| one.cause.contains("cannot listen on"))
+    };
+    eventually(async || is_failing().await.then_some(())).await;
+    rig.delete(false).await;
+    eventually(async || (!is_failing().await).then_some(())).await;
+}
+
+#[tokio::test]
 async fn wrong_and_unsafe_settings_stop_the_server() {
     let mut server = Server::start().await;
     server.kill();

@@ -1,9 +1,10 @@
 //! A source as a provider. The queues of its dead letters and replays are the embedded broker's.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{Site, Source, Tap, flow::Flow};
@@ -16,6 +17,9 @@ use crate::{
     },
 };
 
+/// A receiver tries again sooner than this, so an older failure is of one that has gone.
+const FAILURE_LASTS: Duration = Duration::from_secs(8);
+
 type FlowOf<S> = Arc<Flow<<<S as Source>::Tap as Tap>::Receipt>>;
 
 struct Adapter<S: Source> {
@@ -24,8 +28,8 @@ struct Adapter<S: Source> {
     flows: Mutex<BTreeMap<Destination, FlowOf<S>>>,
     /// Held while a tap opens, so that no destination gets two.
     opening: tokio::sync::Mutex<()>,
-    /// Why the last tap did not open.
-    refusal: Mutex<Option<Error>>,
+    /// Why and when the last tap did not open.
+    refusal: Mutex<Option<(Error, Instant)>>,
     closing: CancellationToken,
 }
 
@@ -40,9 +44,14 @@ pub fn provider(source: impl Source, site: Site) -> Arc<dyn Provider> {
     })
 }
 
+fn is_recent((_, time): &(Error, Instant)) -> bool {
+    time.elapsed() < FAILURE_LASTS
+}
+
 impl<S: Source> Adapter<S> {
     async fn attach(&self, destination: &Destination) -> Result<Arc<dyn Subscription>> {
         let _opening = self.opening.lock().await;
+        self.refusal.lock().take_if(|refusal| !is_recent(refusal));
         let known = self.flows.lock().get(destination).cloned();
         if let Some(flow) = known {
             match flow.attach() {
@@ -51,7 +60,7 @@ impl<S: Source> Adapter<S> {
             }
         }
         let opened = self.source.open(destination).await;
-        *self.refusal.lock() = opened.as_ref().err().cloned();
+        *self.refusal.lock() = opened.as_ref().err().map(|cause| (cause.clone(), Instant::now()));
         let (flow, attachment) = Flow::start(opened?);
         let mut flows = self.flows.lock();
         flows.retain(|_, flow| !flow.closed.is_cancelled());
@@ -76,9 +85,11 @@ impl<S: Source> Provider for Adapter<S> {
     }
 
     fn health(&self) -> Result<()> {
-        let failure = || self.flows.lock().values().find_map(|flow| flow.failure());
-        let refusal = self.refusal.lock().clone();
-        refusal.or_else(failure).map_or(Ok(()), Err)
+        let is_trying = self.opening.try_lock().is_err();
+        let holds = |failure: &(Error, Instant)| is_trying || is_recent(failure);
+        let failure = || self.flows.lock().values().filter_map(|flow| flow.failure()).find(holds);
+        let refusal = self.refusal.lock().clone().filter(holds);
+        refusal.or_else(failure).map_or(Ok(()), |(cause, _)| Err(cause))
     }
 
     fn check_destination(&self, destination: &Destination) -> Result<()> {

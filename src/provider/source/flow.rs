@@ -4,7 +4,10 @@ use std::{collections::HashSet, mem, pin::pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::{
+    sync::{Notify, mpsc, oneshot},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -35,6 +38,7 @@ struct State<R> {
     books: Books<R>,
     /// The way to the acknowledging side, or why the flow has ended.
     settlements: Result<mpsc::UnboundedSender<Settling<R>>>,
+    ended: Option<Instant>,
     /// Acknowledgements that are not yet durable.
     settling: usize,
     holders: HashSet<Holder>,
@@ -60,6 +64,7 @@ impl<R: Send + 'static> Flow<R> {
             state: Mutex::new(State {
                 books: Books::default(),
                 settlements: Ok(settlements),
+                ended: None,
                 settling: 0,
                 holders: HashSet::from([0]),
                 next_holder: 1,
@@ -196,16 +201,19 @@ impl<R> Flow<R> {
 
     fn end_with(&self, state: &mut State<R>, cause: Error) {
         if state.settlements.is_ok() {
-            state.settlements = Err(cause);
+            (state.settlements, state.ended) = (Err(cause), Some(Instant::now()));
         }
         self.ending.cancel();
         self.changed.notify_waiters();
     }
 
-    /// Why it has ended, if that was a fault.
-    pub fn failure(&self) -> Option<Error> {
-        let cause = self.state.lock().settlements.as_ref().err().cloned();
-        cause.filter(|cause| !matches!(cause.reason(), Reason::Finished | Reason::WrongState))
+    /// Why and when it has ended, if that was a fault.
+    pub fn failure(&self) -> Option<(Error, Instant)> {
+        let state = self.state.lock();
+        let cause = state.settlements.as_ref().err().cloned();
+        let is_fault =
+            |cause: &Error| !matches!(cause.reason(), Reason::Finished | Reason::WrongState);
+        cause.filter(is_fault).zip(state.ended)
     }
 }
 
