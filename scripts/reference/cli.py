@@ -55,8 +55,7 @@ def read(binary: Path, words: list[str]) -> Iterator[Command]:
     sections: dict[str, Entries] = {}
     for heading, body in zip(rest[::2], rest[1::2], strict=True):
         for name, meaning in ENTRY.findall(body):
-            is_only_in_usage = name[0] in "<[" and not meaning.strip()
-            if not is_only_in_usage and name not in ("help", "-h, --help"):
+            if name not in ("help", "-h, --help"):
                 entries = sections.setdefault(OUTPUT if name == OUTPUT_FLAG else heading, [])
                 entries.append((name, re.sub(r"\s*\n\s*", " ", meaning).strip()))
     yield Command(" ".join(words), prose(about), "triggerd" + usage.rstrip(), sections)

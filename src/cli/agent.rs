@@ -29,9 +29,13 @@ enum Command {
     /// List the agents with their backlogs
     List,
     /// Print an agent's settings and status
-    Get { connection: String },
+    Get {
+        /// The agent's connection
+        connection: String,
+    },
     /// Change settings, live
     Update {
+        /// The agent's connection
         connection: String,
         /// Such as retry_delay_base=5s or bytes_maximum=10GiB
         #[arg(value_name = "SETTING=VALUE", value_parser = pair, required_unless_present = "clear")]
@@ -47,11 +51,24 @@ enum Command {
         validate_only: bool,
     },
     /// Pause one activity until it is resumed
-    Pause { connection: String, activity: Activity },
+    Pause {
+        /// The agent's connection
+        connection: String,
+        /// Which of its activities
+        activity: Activity,
+    },
     /// Resume one activity
-    Resume { connection: String, activity: Activity },
+    Resume {
+        /// The agent's connection
+        connection: String,
+        /// Which of its activities
+        activity: Activity,
+    },
     /// Try the far side now
-    Retry { connection: String },
+    Retry {
+        /// The agent's connection
+        connection: String,
+    },
     /// List, read, purge or replay the messages that an agent could not forward
     #[command(subcommand)]
     DeadLetters(dead_letters::Command),

@@ -28,7 +28,10 @@ enum Command {
     /// Store a consumer and start it
     Create(Settings),
     /// Print a consumer and its status, in a form that --file accepts
-    Get { name: String },
+    Get {
+        /// The consumer's name
+        name: String,
+    },
     /// List consumers, those of running `receive` commands too
     List,
     /// Change a consumer's prefetch, lease, delivery limit or package, live
@@ -41,6 +44,7 @@ enum Command {
     },
     /// Delete a consumer, and release what its clients hold
     Delete {
+        /// The consumer's name
         name: String,
         /// Also remove its durable subscription, with the messages in it
         #[arg(long)]

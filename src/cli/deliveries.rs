@@ -16,6 +16,7 @@ use crate::proto::*;
 pub enum Command {
     /// Print the next messages with their ack ids, and hold them until settled or the lease ends
     Take {
+        /// The consumer to take from
         consumer: String,
         /// The most messages to take
         #[arg(short = 'n', long, default_value_t = 1, value_name = "N")]
@@ -26,6 +27,7 @@ pub enum Command {
     },
     /// Print messages with their ack ids as they come; when it ends, the unsettled are released
     Listen {
+        /// The consumer to take from
         consumer: String,
         /// The most messages to print
         #[arg(long, default_value_t = 100, value_name = "N")]

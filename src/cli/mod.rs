@@ -49,6 +49,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the server
+    #[command(args = target::refused())]
     Serve(serve::Args),
     /// Send files, standard input or text, and print the messages' ids
     Send(Box<send::Args>),
@@ -83,7 +84,11 @@ enum Command {
     /// Reload the server's configuration file, or tell how that last went
     Config(status::ConfigArgs),
     /// Print a script that completes these commands in a shell
-    Completions { shell: clap_complete::Shell },
+    #[command(args = target::refused())]
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the command that the process's arguments name.
@@ -141,5 +146,16 @@ mod tests {
     #[test]
     fn the_flags_are_consistent() {
         super::Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn every_argument_has_help() {
+        let mut commands = vec![super::Cli::command()];
+        while let Some(command) = commands.pop() {
+            for argument in command.get_arguments().filter(|argument| !argument.is_hide_set()) {
+                assert!(argument.get_help().is_some(), "{} of {command}", argument.get_id());
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
     }
 }

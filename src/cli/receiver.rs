@@ -20,12 +20,17 @@ enum Command {
     /// List the receivers with their states
     List(Choice),
     /// Print one receiver
-    Get { name: String },
+    Get {
+        /// The receiver's name, as `list` prints it
+        name: String,
+    },
     /// Print each change of state as it happens
     Watch(Choice),
     /// Change a receiver's state, also across restarts
     Set {
+        /// The receiver's name, as `list` prints it
         name: String,
+        /// The state to put it in
         #[arg(ignore_case = true)]
         state: State,
     },

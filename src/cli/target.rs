@@ -2,7 +2,10 @@
 
 use std::{ffi::OsString, path::PathBuf, str::FromStr};
 
-use clap::builder::FalseyValueParser;
+use clap::{
+    Arg, ArgAction, Args as _, Command,
+    builder::{FalseyValueParser, UnknownArgumentValueParser},
+};
 
 use super::failure::{Context, Result};
 use crate::{
@@ -70,6 +73,20 @@ impl TargetArgs {
         Target::new(self.server.address, secure.then_some(files), token, self.allow_clear_token)
             .map_err(|error| error.to_string().into())
     }
+}
+
+/// Hides and refuses these flags in a command that calls no server, which would inherit them.
+pub fn refused() -> Vec<Arg> {
+    let refusal = UnknownArgumentValueParser::suggest("it is for the commands that call a server");
+    let refuse = |flag: &Arg| {
+        let hidden = flag.clone().global(false).hide(true).env(None).default_value(None);
+        hidden
+            .action(ArgAction::Set)
+            .num_args(0..=1)
+            .default_missing_value("")
+            .value_parser(refusal.clone())
+    };
+    TargetArgs::augment_args(Command::new("")).get_arguments().map(refuse).collect()
 }
 
 /// What makes a child's commands call the same server as the same user.

@@ -38,6 +38,7 @@ pub struct Args {
 enum Command {
     /// Tell whether a JMS selector matches the message; it needs no server
     Selector {
+        /// The selector to try
         #[arg(allow_hyphen_values = true)]
         selector: String,
         #[command(flatten)]
@@ -45,6 +46,7 @@ enum Command {
     },
     /// Tell whether a CEL filter holds for the message; it needs no server
     Filter {
+        /// The filter to try
         #[arg(allow_hyphen_values = true)]
         filter: String,
         #[command(flatten)]

@@ -354,3 +354,10 @@ async fn a_server_that_is_not_there_is_named() {
         shell.run(line).await.fails(7, &format!("cannot reach the server at {address}"));
     }
 }
+
+#[tokio::test]
+async fn serve_neither_lists_nor_takes_the_flags_of_clients() {
+    let shell = Shell::at("unix:nowhere");
+    assert!(!shell.text("serve --help").await.contains("--cert-file"));
+    shell.run("serve --check --config c --cert-file tls.crt").await.fails(2, "unexpected argument");
+}

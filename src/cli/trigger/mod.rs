@@ -48,7 +48,10 @@ enum Command {
         disabled: bool,
     },
     /// Print a trigger and its status, in a form that --file accepts
-    Get { name: String },
+    Get {
+        /// The trigger's name
+        name: String,
+    },
     /// List triggers
     List {
         /// Only this package's triggers
@@ -71,6 +74,7 @@ enum Command {
     },
     /// Delete a trigger
     Delete {
+        /// The trigger's name
         name: String,
         /// Also remove its durable subscriptions, open joins and history
         #[arg(long)]
@@ -80,18 +84,28 @@ enum Command {
         etag: Option<String>,
     },
     /// Start a disabled or suspended trigger
-    Enable { name: String },
+    Enable {
+        /// The trigger's name
+        name: String,
+    },
     /// Disconnect a trigger
-    Disable { name: String },
+    Disable {
+        /// The trigger's name
+        name: String,
+    },
     /// Stop a trigger from fetching; it finishes what it has
     Suspend {
+        /// The trigger's name
         name: String,
         /// End the suspension when the server restarts
         #[arg(long)]
         until_restart: bool,
     },
     /// End a suspension
-    Resume { name: String },
+    Resume {
+        /// The trigger's name
+        name: String,
+    },
     /// Print the triggers' states, then each change, until interrupted
     Watch {
         /// Only this trigger
@@ -103,7 +117,10 @@ enum Command {
     /// Show or change the limits on all triggers together
     Throttle(ThrottleArgs),
     /// List a trigger's open joins with what they lack
-    Joins { trigger: String },
+    Joins {
+        /// The trigger's name
+        trigger: String,
+    },
     /// List, read, purge or replay a trigger's dead letters
     #[command(subcommand)]
     DeadLetters(dead_letters::Command),
