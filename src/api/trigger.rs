@@ -52,15 +52,10 @@ impl TriggerService for Api {
         trigger.declared_in.clear();
         check_author(&call.caller, &trigger, &self.context.connections)
             .map_err(|error| error.at("trigger"))?;
-        // What was replayed for an earlier trigger of this name goes to a service of the caller's.
-        if let Err(denied) = check(&call, Right::Receive, "trigger.name", &trigger.name)
-            && self.triggers.has_replays(&trigger).await
-        {
-            return Err(denied.into());
-        }
+        let caller = call.caller.clone();
         self.to_the_end(&call, (!validate_only).then(|| trigger.name.clone()), async move |api| {
             api.triggers
-                .create(trigger, disabled, validate_only)
+                .create(&caller, trigger, disabled, validate_only)
                 .await
                 .map_err(|error| error.at("trigger"))
         })

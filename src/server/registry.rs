@@ -14,7 +14,9 @@ impl Registry for Api {
 
     async fn create(&self, new: Definition, dry: bool) -> Result<()> {
         match new {
-            Definition::Trigger(new) => self.triggers.create(new, false, dry).await.map(drop),
+            Definition::Trigger(new) => {
+                self.triggers.create(&Caller::unlimited(), new, false, dry).await.map(drop)
+            }
             Definition::Consumer(new) => self.consumers.create(new, dry).await.map(drop),
         }
     }

@@ -132,6 +132,12 @@ pub async fn has_open_joins(state: &dyn State, trigger: &str) -> Result<bool> {
     Ok(!state.list_joins(trigger, "", 1).await?.is_empty())
 }
 
+/// Whether dead letters wait for a trigger of this name, as far as its broker tells now.
+pub async fn has_replays(plan: &Plan) -> bool {
+    let depth = plan.connection.provider.depth(&replay_queue(&plan.name)).await;
+    depth.is_ok_and(|depth| depth.is_some_and(|depth| depth.messages > 0))
+}
+
 pub fn replay_backlog(trigger: &str) -> Backlog {
     Backlog { destination: replay_queue(trigger), durable: None, selector: None }
 }

@@ -128,6 +128,7 @@ impl Triggers {
 
     pub async fn create(
         &self,
+        caller: &Caller,
         trigger: proto::Trigger,
         disabled: bool,
         validate_only: bool,
@@ -142,13 +143,18 @@ impl Triggers {
         let changing = self.changing.lock().await;
         self.check_selectors(&plan)?;
         self.directory.read().check_room(&trigger.name)?;
+        // What was replayed for an earlier trigger of this name goes to a service of the caller's.
+        let may_take = caller.check(Right::Receive, Thing::Trigger(&trigger.name));
+        let replays = (!validate_only || may_take.is_err()) && backlog::has_replays(&plan).await;
+        if replays {
+            may_take.map_err(|error| error.at("name"))?;
+        }
         if validate_only {
             return Ok(trigger);
         }
-        // A deleted trigger of this name may have left these.
         let state: &dyn State = shared.map_or(&*self.context.state, |store| &**store);
+        // A deleted trigger of this name may have left these.
         let stale_joins = backlog::has_open_joins(state, &trigger.name).await?;
-        let replays = self.has_replays(&trigger).await;
         if disabled {
             backlog::declare_subscriptions(&plan).await?;
         }
@@ -171,15 +177,6 @@ impl Triggers {
         drop(changing);
         handle.await_receivers().await;
         Ok(handle.describe())
-    }
-
-    /// Whether dead letters wait for a trigger of this name, as far as its broker tells now.
-    pub async fn has_replays(&self, trigger: &proto::Trigger) -> bool {
-        let Ok(connection) = self.context.connections.get(&trigger.connection) else {
-            return false;
-        };
-        let depth = connection.provider.depth(&dead_letters::replay_queue(&trigger.name)).await;
-        depth.is_ok_and(|depth| depth.is_some_and(|depth| depth.messages > 0))
     }
 
     pub fn get(&self, name: &str) -> Result<proto::Trigger> {

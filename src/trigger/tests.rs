@@ -19,6 +19,7 @@ use super::{
     service::{Attachment, Services},
 };
 use crate::{
+    access::Caller,
     budget::{Budget, DEFAULT_BUDGET},
     connection::{Connection, Connections, DEFAULT_CONNECTION},
     context::Context,
@@ -175,7 +176,7 @@ impl Rig {
             rules: vec![RoutingRule { service: "s".into(), ..Default::default() }],
             ..settings
         };
-        triggers.create(trigger, false, false).await.unwrap();
+        triggers.create(&Caller::unlimited(), trigger, false, false).await.unwrap();
         let worker = triggers.services().attach(vec!["s".into(), "resolver".into()], 9);
         Self { broker, triggers, worker, _dir: dir }
     }

@@ -38,6 +38,10 @@ async fn a_trigger_gives_its_author_nothing_more_when_it_is_created_or_updated()
         ("rules[1].service", with_rule(rule("bank", ""))),
         ("rules[1].destination", with_rule(send_to("", "bank"))),
         ("rules[1].destination", with_rule(send_to("other", "ann.out"))),
+        (
+            "rules[1].keep_reply_to",
+            with_rule(RoutingRule { keep_reply_to: true, ..send_to("", "ann.out") }),
+        ),
         ("execute_user", Trigger { execute_user: "client".into(), ..own() }),
         ("resource_monitor_service", Trigger { resource_monitor_service: "bank".into(), ..own() }),
         (
@@ -167,5 +171,9 @@ async fn taking_a_deleted_triggers_name_does_not_give_its_replays() {
 
     let author = rig.user("author");
     author.create_trigger(trigger("fresh", &["own"], "s")).await.unwrap();
-    assert_denied(author.create_trigger(trigger("t", &["own"], "s")).await, "trigger.name");
+    for validate_only in [true, false] {
+        let trigger = Some(trigger("t", &["own"], "s"));
+        let request = CreateTriggerRequest { trigger, validate_only, ..Default::default() };
+        assert_denied(author.triggers().create_trigger(request).await, "trigger.name");
+    }
 }
