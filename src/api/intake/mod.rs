@@ -48,6 +48,8 @@ pub struct Intake(Arc<Limits>);
 
 struct Limits {
     calls: Arc<Semaphore>,
+    /// Anybody may call for health, so those calls take no place from users.
+    open_to_all: Arc<Semaphore>,
     /// Apart, so that a crowd of uploads does not refuse plain sends.
     single: Arc<Pool>,
     streamed: Arc<Pool>,
@@ -69,7 +71,8 @@ impl Intake {
     pub fn new(budget: &Budget, meter: Meter) -> Self {
         let limit = budget.bytes().max(2 * MAX_REQUEST_BYTES);
         let (single, streamed) = (Pool::new(limit), Pool::new(2 * limit));
-        Self(Arc::new(Limits { calls: Semaphore::new(MAX_CALLS).into(), single, streamed, meter }))
+        let [calls, open_to_all] = [MAX_CALLS; 2].map(|places| Arc::new(Semaphore::new(places)));
+        Self(Arc::new(Limits { calls, open_to_all, single, streamed, meter }))
     }
 
     /// Counts a unary request that is not in gRPC's framing.
@@ -172,7 +175,9 @@ where
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let intake = self.intake.clone();
-        let Ok(place) = intake.0.calls.clone().try_acquire_owned() else {
+        let has_caller = request.extensions().get::<super::Call>().is_some();
+        let places = if has_caller { &intake.0.calls } else { &intake.0.open_to_all };
+        let Ok(place) = places.clone().try_acquire_owned() else {
             let text = format!("the server has {MAX_CALLS} open calls; end some, and call again");
             return async { Ok(Status::from(Reason::TooMany.because(text)).into_http()) }.boxed();
         };

@@ -12,6 +12,7 @@ use tokio::{
     time::timeout,
 };
 use tonic::Code;
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use triggerd::proto::*;
 
 use super::*;
@@ -114,9 +115,12 @@ async fn a_call_past_the_limit_is_refused_and_open_ones_go_on() {
     let call = async |n: usize| {
         raw_call(channels[n % 5].clone(), "ConsumerService/Listen", Bytes::new(), false).await
     };
+    let mut health = HealthClient::new(server.channel());
+    let _takes_no_place = health.watch(HealthCheckRequest::default()).await.unwrap();
     let leaving = crowd(20, async |_| Ok(Listener::open(server.channel(), "c", 0).await)).await;
     let _idle = crowd(16_384 - 21, &call).await;
     assert_full(call(0).await, "16384 open calls");
+    health.check(HealthCheckRequest::default()).await.unwrap();
     listener.send(ListenRequest { credit: 1, ..Default::default() });
     assert_eq!(bodies(&listener.take(1).await), ["kept"]);
     server.assert_peak("16,384 calls", 256);
