@@ -25,8 +25,13 @@ const STARTING: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "starting
 /// They answer from before the stores are opened, which may take long. Cheap to clone.
 #[derive(Clone)]
 pub struct Probes {
-    started: Arc<OnceLock<Metrics>>,
+    started: Arc<OnceLock<Started>>,
     draining: CancellationToken,
+}
+
+struct Started {
+    metrics: Metrics,
+    ready: CancellationToken,
 }
 
 impl Probes {
@@ -35,8 +40,10 @@ impl Probes {
         Self { started: Arc::default(), draining }
     }
 
-    pub fn set_started(&self, api: &Api, data_dir: &Path) {
-        self.started.get_or_init(|| Metrics::new(api.clone(), data_dir.to_owned()));
+    /// The server is ready once `ready` is cancelled.
+    pub fn set_started(&self, api: &Api, data_dir: &Path, ready: CancellationToken) {
+        let metrics = Metrics::new(api.clone(), data_dir.to_owned());
+        self.started.get_or_init(|| Started { metrics, ready });
     }
 
     pub fn router(&self) -> Router {
@@ -51,8 +58,8 @@ impl Probes {
 async fn readiness(State(probes): State<Probes>) -> (StatusCode, &'static str) {
     match probes.started.get() {
         _ if probes.draining.is_cancelled() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
-        Some(_) => (StatusCode::OK, "ready\n"),
-        None => STARTING,
+        Some(started) if started.ready.is_cancelled() => (StatusCode::OK, "ready\n"),
+        _ => STARTING,
     }
 }
 
@@ -60,8 +67,8 @@ async fn metrics(State(probes): State<Probes>) -> Response {
     if !meters::are_enabled() {
         return (StatusCode::NOT_FOUND, "metrics are turned off\n").into_response();
     }
-    let Some(metrics) = probes.started.get() else { return STARTING.into_response() };
-    match metrics.scrape().await {
+    let Some(started) = probes.started.get() else { return STARTING.into_response() };
+    match started.metrics.scrape().await {
         Ok(text) => ([(CONTENT_TYPE, sheet::CONTENT_TYPE)], text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }

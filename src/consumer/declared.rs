@@ -2,13 +2,18 @@
 
 use super::spec::Spec;
 use crate::{
-    context::Context, definition, error::Result, message::check_name, proto::Consumer, state::Kind,
+    context::Context, definition, error::Result, message::check_name, proto::Consumer,
+    provider::SubscriptionSpec, state::Kind,
 };
 
 /// Checks all of a named consumer that does not depend on what is stored.
 pub fn check(consumer: &Consumer, context: &Context) -> Result<()> {
     check_name(&consumer.name).map_err(|error| error.at("name"))?;
     Spec::new(consumer, &context.connections).map(drop)
+}
+
+pub fn subscription(consumer: &Consumer, context: &Context) -> Result<SubscriptionSpec> {
+    Spec::new(consumer, &context.connections).map(|spec| spec.subscription)
 }
 
 /// Removes the stored, declared consumers that no longer fit the configuration. Their backlogs stay.

@@ -1,7 +1,11 @@
 //! The triggers and consumers of the configuration file, and making the server match them.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
 use serde::Deserializer;
 use sha2::{Digest, Sha256};
+use tokio::time::timeout;
 
 use super::{
     accord::Accord,
@@ -22,6 +26,8 @@ use crate::{
 
 /// How often changes are planned in a row, when other replicas make them first.
 const ROUNDS: usize = 3;
+/// How long the start waits for another machine to create subscriptions.
+const SUBSCRIBING: Duration = Duration::from_secs(3);
 
 pub type Section = Option<Vec<Definition>>;
 
@@ -80,6 +86,12 @@ impl Declared {
             consumer::declared::remove_unfit(context).await?;
         }
         Ok(())
+    }
+
+    /// Lets topics keep messages for the definitions that are still to be created, which may take
+    /// long, or wait for another change or for the shared state. Their creation reports failures.
+    pub async fn subscribe_ahead(&self, api: &Api) {
+        join_all(self.definitions.iter().map(|new| subscribe_ahead(new, api))).await;
     }
 
     /// Refuses a file that has lost a whole section, as one that is being written has.
@@ -182,6 +194,33 @@ impl Declared {
         let sections: String = self.sections.iter().map(|kind| kind.section()).collect();
         Ok(Sha256::digest(sections + &text).iter().map(|byte| format!("{byte:02x}")).collect())
     }
+}
+
+async fn subscribe_ahead(new: &Definition, api: &Api) -> Result<()> {
+    let context = &api.context;
+    let specs = match new {
+        Definition::Trigger(new) if api.triggers.get(&new.name).is_err() => {
+            trigger::declared::subscriptions(new, context)?
+        }
+        Definition::Consumer(new) if api.consumers.get(&new.name).is_err() => {
+            vec![consumer::declared::subscription(new, context)?]
+        }
+        _ => return Ok(()),
+    };
+    let connection = context.connections.get(new.connection())?;
+    let subscribing = async {
+        for spec in specs.iter().filter(|spec| spec.durable.is_some()) {
+            // One that exists keeps its selector.
+            if connection.provider.backlog_depth(spec).await?.is_none() {
+                connection.subscribe(spec).await?.close().await;
+            }
+        }
+        Ok(())
+    };
+    let is_remote = connection.provider.capabilities().shared;
+    timeout(if is_remote { SUBSCRIBING } else { Duration::MAX }, subscribing)
+        .await
+        .unwrap_or(Ok(()))
 }
 
 fn position(context: &Context) -> Option<(Term, Revision)> {

@@ -148,11 +148,7 @@ impl Listener {
     }
 
     pub async fn serve_http(self, router: axum::Router, stop: CancellationToken) {
-        let seats = Seats::new(self, seats::in_http1);
-        let serving = axum::serve(seats, router.into_make_service_with_connect_info::<Peer>());
-        if let Err(cause) = serving.with_graceful_shutdown(stop.cancelled_owned()).await {
-            tracing::error!(%cause, "the HTTP listener failed");
-        }
+        super::http::serve(Seats::new(self, seats::in_http1), router, stop).await;
     }
 
     /// Accepts through axum, which pauses instead of spinning when file descriptors run out.

@@ -14,6 +14,7 @@ mod file_config;
 mod formats;
 mod forward_config;
 mod handshakes;
+mod http;
 mod listener;
 mod listener_config;
 #[cfg(feature = "postgres")]
@@ -134,14 +135,16 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         serving.spawn(listener.serve_http(router, stopped.clone()));
     }
     let parts = Parts::open(&config, &data_dir, configuration, calls_stopped).await?;
-    reloader.start(&parts.api, security.users.clone(), draining.clone()).await;
+    let ready = reloader.start(&parts.api, security.users.clone(), draining.clone()).await;
     let (routes, health) = parts.api.clone().routes()?;
-    api::report_health(&health, ServingStatus::Serving).await;
+    let status =
+        if ready.is_cancelled() { ServingStatus::Serving } else { ServingStatus::NotServing };
+    api::report_health(&health, status).await;
     let budget = &parts.api.context.budget;
     let meter = api::Meter { budget: budget.clone(), dir: data_dir.path().into() };
     let intake = api::Intake::new(budget, meter);
     console.set_started(routes.clone(), budget.clone(), intake.clone());
-    probes.set_started(&parts.api, data_dir.path());
+    probes.set_started(&parts.api, data_dir.path(), ready.clone());
     for listener in listeners {
         tracing::info!(address = %listener.address(), "serving gRPC");
         serving.spawn(listener.serve_grpc(
@@ -152,7 +155,13 @@ pub async fn run(options: Options, mut signals: impl Stream<Item = ()> + Unpin) 
         ));
     }
 
-    signals.next().await;
+    tokio::select! {
+        _ = signals.next() => {}
+        () = ready.cancelled() => {
+            api::report_health(&health, ServingStatus::Serving).await;
+            signals.next().await;
+        }
+    }
     tracing::info!("draining");
     draining.cancel();
     api::report_health(&health, ServingStatus::NotServing).await;

@@ -31,7 +31,7 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
-/// How long the start waits for the definitions, in case a broker or store is away.
+/// After this the server takes calls although it is not ready, so that it can tell why.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Reloader {
@@ -82,16 +82,24 @@ impl Reloader {
         Ok((reloader, config, Configuration { status: shown, reloads }))
     }
 
-    /// Puts the definitions in force, and then follows the file until the server drains.
-    pub async fn start(self, api: &Api, users: Arc<Users>, draining: CancellationToken) {
+    /// Puts the definitions in force, and then follows the file until the server drains. The
+    /// token is cancelled once each definition has been made or has to wait.
+    pub async fn start(
+        self,
+        api: &Api,
+        users: Arc<Users>,
+        draining: CancellationToken,
+    ) -> CancellationToken {
+        self.declared.subscribe_ahead(api).await;
         let (changed, changes) = watch::channel(Ok(self.last.clone()));
         if let Some(path) = self.path.clone() {
             let watching = reading::follow(path, self.last.text.clone(), changed);
             api.context.tasks.spawn(draining.clone().run_until_cancelled_owned(watching));
         }
-        let mut status = self.status.subscribe();
-        api.context.tasks.spawn(self.run(api.clone(), users, changes, draining));
-        let _ = timeout(START_PATIENCE, status.changed()).await;
+        let ready = CancellationToken::new();
+        api.context.tasks.spawn(self.run(api.clone(), users, changes, ready.clone(), draining));
+        let _ = timeout(START_PATIENCE, ready.cancelled()).await;
+        ready
     }
 
     async fn run(
@@ -99,9 +107,11 @@ impl Reloader {
         api: Api,
         users: Arc<Users>,
         mut changes: watch::Receiver<Result<Reading>>,
+        ready: CancellationToken,
         draining: CancellationToken,
     ) {
         self.converge(&api).await;
+        ready.cancel();
         loop {
             tokio::select! {
                 biased;

@@ -8,10 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{
-    extract::connect_info::Connected,
-    serve::{self, IncomingStream},
-};
+use axum::serve;
 use rustix::process::{Resource, getrlimit};
 use tokio::{
     io::AsyncWriteExt,
@@ -20,7 +17,6 @@ use tokio::{
 };
 
 use super::{listener::Listener, socket::Socket};
-use crate::access::Peer;
 
 const MAX_CONNECTIONS: u64 = 10_000;
 /// The rest of the process's descriptors is for its other listeners and its files.
@@ -121,11 +117,5 @@ impl serve::Listener for Seats {
 
     fn local_addr(&self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-impl Connected<IncomingStream<'_, Seats>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, Seats>) -> Self {
-        stream.io().peer.clone()
     }
 }

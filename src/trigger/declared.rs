@@ -8,6 +8,7 @@ use crate::{
     definition::{self, check_etag},
     error::Result,
     proto::Trigger,
+    provider::SubscriptionSpec,
     state::Kind,
 };
 
@@ -18,6 +19,11 @@ pub fn check(trigger: &Trigger, context: &Context, services: &Services) -> Resul
         plan.check_rivals()?;
     }
     plan.check_access(services)
+}
+
+pub fn subscriptions(trigger: &Trigger, context: &Context) -> Result<Vec<SubscriptionSpec>> {
+    let plan = Plan::new(trigger, &context.connections)?;
+    Ok(plan.sources.iter().map(|source| source.subscription.clone()).collect())
 }
 
 /// Replaces each stored, declared trigger that no longer fits the configuration with what that

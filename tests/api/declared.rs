@@ -177,6 +177,24 @@ async fn an_update_that_would_lose_a_backlog_waits_for_it_also_across_a_restart(
 }
 
 #[tokio::test]
+async fn a_topic_keeps_messages_for_a_new_definition_that_waits_at_the_start() {
+    let mut site = Site::new(&declaring(&[BILL])).await;
+    site.server.send("topic://t", [message("in the way")]).await;
+    site.server.kill();
+    let file = declaring(&[&BILL.replace("//t", "//u"), &SHIP.replace("q}", "'topic://new'}")]);
+    let added = "consumers: {d: {destination: 'topic://new', durable_subscription: d}, ";
+    site.write(&file.replace("consumers: {", added));
+    site.server.boot().await;
+    assert_eq!(site.names().await, ["bill"]);
+    site.server.send("topic://new", [message("kept")]).await;
+    let mut worker = site.server.worker(&["s"], 1).await;
+    worker.succeed().await;
+    assert_eq!(bodies(&worker.succeed().await.deliveries), ["kept"]);
+    until(async || site.shell.run("config status").await.code == Some(0)).await;
+    assert_eq!(bodies(&site.server.receive("d", 1).await), ["kept"]);
+}
+
+#[tokio::test]
 async fn the_file_takes_over_a_clients_trigger_only_if_it_is_the_same() {
     let site = Site::new("").await;
     site.shell.text("trigger create ship --source q --service other").await;

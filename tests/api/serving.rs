@@ -64,6 +64,40 @@ async fn health_and_probes_follow_a_drain_in_which_clients_still_settle() {
     assert_eq!((bodies(&rest), rest[0].delivery_count), (vec!["1", "2"], 1));
 }
 
+#[cfg(feature = "postgres")]
+#[tokio::test]
+async fn a_server_is_ready_only_once_it_has_made_what_its_file_declares() {
+    // Each consumer of a database that never answers takes 3 s to create.
+    let (http, silent) = (free_address(), std::net::TcpListener::bind(free_address()).unwrap());
+    let rows = format!("url: 'postgres://u@{}/d?sslmode=disable'", silent.local_addr().unwrap());
+    let consumers = ["a", "b", "c", "d", "last"]
+        .map(|name| format!("{name}: {{connection: rows, destination: t}}"));
+    let server = Server::with_config(&format!(
+        "http_listen: {http}\nconnections: {{rows: {{{rows}, outbox: {{tables: [t]}}}}}}\nconsumers: {{{}}}",
+        consumers.join(", ")
+    ))
+    .await;
+    eventually(async || {
+        let by_grpc = health(server.channel(), "").await == Ok(ServingStatus::Serving);
+        let by_http = http_status(&http, "/readyz").await == "200";
+        let last = triggerd::proto::GetConsumerRequest { name: "last".into() };
+        assert!(server.consumers().get_consumer(last).await.is_ok() || !(by_grpc || by_http));
+        (by_grpc && by_http).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_idle_http_connection_is_closed() {
+    let http = free_address();
+    let _server = Server::with_config(&format!("http_listen: {http}")).await;
+    let mut socket = tokio::net::TcpStream::connect(&http).await.unwrap();
+    socket.write_all(&b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n".repeat(2)).await.unwrap();
+    let mut responses = String::new();
+    tokio::time::timeout(PATIENCE, socket.read_to_string(&mut responses)).await.unwrap().unwrap();
+    assert_eq!(responses.matches("200 OK").count(), 2);
+}
+
 #[tokio::test]
 async fn open_calls_do_not_hold_up_a_shutdown() {
     let mut server = Server::with_consumer(|_| ()).await;
