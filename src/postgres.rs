@@ -53,6 +53,13 @@ pub enum SslMode {
     VerifyFull,
 }
 
+/// The options of a URL.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Query {
+    pub sslmode: Option<SslMode>,
+}
+
 impl Database {
     /// Connects only when used. The URL's query is the caller's to read. Without `sslmode`, TLS is
     /// used unless the host is this one and no TLS file is given. Every failure has the reason `away`.

@@ -1,7 +1,11 @@
 use std::{fmt, str::FromStr};
 
 use super::{Pattern, pattern::is_servers_queue};
-use crate::{connection::DEFAULT_CONNECTION, error::quote, message::Destination};
+use crate::{
+    connection::{DEFAULT_CONNECTION, or_default},
+    error::quote,
+    message::Destination,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Right {
@@ -79,10 +83,6 @@ impl Grant {
 
 fn lists(patterns: &Option<Vec<Pattern>>, name: &str) -> bool {
     patterns.iter().flatten().any(|pattern| pattern.matches(name))
-}
-
-fn or_default(connection: &str) -> &str {
-    if connection.is_empty() { DEFAULT_CONNECTION } else { connection }
 }
 
 impl FromStr for Right {

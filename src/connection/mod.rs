@@ -21,6 +21,11 @@ use crate::{
 
 pub const DEFAULT_CONNECTION: &str = "default";
 
+/// The name that a `connection` field stands for.
+pub fn or_default(connection: &str) -> &str {
+    if connection.is_empty() { DEFAULT_CONNECTION } else { connection }
+}
+
 #[derive(Clone)]
 pub struct Connection {
     pub name: String,
@@ -148,7 +153,7 @@ impl Connections {
 
     /// The connection that a request's `connection` field names.
     pub fn get(&self, name: &str) -> Result<&Arc<Connection>> {
-        let name = if name.is_empty() { DEFAULT_CONNECTION } else { name };
+        let name = or_default(name);
         self.0.get(name).ok_or_else(|| {
             let known: Vec<&str> = self.0.keys().map(String::as_str).collect();
             let message = format!(

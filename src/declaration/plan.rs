@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Definition, Kind, check_undeclared};
 use crate::{
-    connection::DEFAULT_CONNECTION,
+    connection::or_default,
     error::{Reason, Result, quote},
     message::Destination,
     proto::{AckMode, Consumer},
@@ -138,10 +138,6 @@ fn named_subscriptions(definition: &Definition) -> Vec<[&str; 3]> {
     };
     all.retain(|[_, name, _]| !name.is_empty());
     all
-}
-
-fn or_default(connection: &str) -> &str {
-    if connection.is_empty() { DEFAULT_CONNECTION } else { connection }
 }
 
 fn action(old: &Definition, new: &Definition, owner: Owner) -> Result<Action> {

@@ -170,10 +170,7 @@ impl ConnectionConfig {
     /// How to reach the server at `url`.
     pub fn to(&self, url: &Url) -> Result<Settings> {
         let usual = Settings::new(url.clone());
-        let lease = self.lease.as_ref().map_or(usual.lease, |lease| *lease.0);
-        if !(LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
-            return Err(Error::invalid("lease", "give a lease from 1s to 1h"));
-        }
+        let lease = lease(&self.lease, usual.lease)?;
         let max_size = self.max_message_size.as_ref().map(|size| size.0);
         if max_size.is_some_and(|size| size < LEAST_MESSAGE_SIZE) {
             let message = format!("give at least {LEAST_MESSAGE_SIZE}");
@@ -215,6 +212,14 @@ impl ConnectionConfig {
         stray.map_or(Ok(()), |(field, _)| {
             Err(Error::invalid(field, "this kind of connection has no such setting; remove it"))
         })
+    }
+}
+
+pub fn lease(given: &Option<Text<humantime::Duration>>, default: Duration) -> Result<Duration> {
+    let lease = given.as_ref().map_or(default, |lease| *lease.0);
+    match (LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
+        true => Ok(lease),
+        false => Err(Error::invalid("lease", "give a lease from 1s to 1h")),
     }
 }
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::Deserializer;
-use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 
 use super::{
@@ -14,6 +13,7 @@ use super::{
 use crate::{
     access::Caller,
     api::Api,
+    body::Key,
     consumer,
     context::Context,
     declaration::{
@@ -192,7 +192,7 @@ impl Declared {
         let text = Listing(&Vec::from_iter(shared.cloned())).yaml();
         let text = text.map_err(|cause| Reason::Internal.because(cause))?;
         let sections: String = self.sections.iter().map(|kind| kind.section()).collect();
-        Ok(Sha256::digest(sections + &text).iter().map(|byte| format!("{byte:02x}")).collect())
+        Ok(Key::digest(&[sections.as_bytes(), text.as_bytes()]).to_string())
     }
 }
 

@@ -63,17 +63,33 @@ const DEFAULT_HTTP_ADDRESS: &str = "127.0.0.1:7421";
 /// How long clients get to read their last responses.
 const LAST_RESPONSES: Duration = Duration::from_millis(500);
 
-/// What the command line can set. Each overrides the configuration file.
-#[derive(Default)]
+// What the command line can set. A doc comment would become the command's help.
+#[derive(clap::Args)]
 pub struct Options {
-    pub config: Option<PathBuf>,
-    pub data_dir: Option<PathBuf>,
-    pub listen: Vec<Address>,
-    pub http_listen: Option<Address>,
-    pub probes_listen: Option<Address>,
-    pub allow_remote: bool,
-    pub log_format: Option<LogFormat>,
-    pub metrics: Option<bool>,
+    /// A YAML configuration file; the flags override it
+    #[arg(long, value_name = "FILE", env = "TRIGGERD_CONFIG")]
+    config: Option<PathBuf>,
+    /// Where messages and definitions are kept [default: triggerd-data]
+    #[arg(long, value_name = "DIR", env = "TRIGGERD_DATA_DIR")]
+    data_dir: Option<PathBuf>,
+    /// Where to serve gRPC: host:port or unix:PATH; may be repeated [default: 127.0.0.1:7420]
+    #[arg(long, value_name = "ADDRESS", env = "TRIGGERD_LISTEN", value_delimiter = ',')]
+    listen: Vec<Address>,
+    /// Where to serve HTTP, with gRPC's TLS and users [default: 127.0.0.1:7421, or nowhere with --listen]
+    #[arg(long, value_name = "ADDRESS", env = "TRIGGERD_HTTP_LISTEN")]
+    http_listen: Option<Address>,
+    /// Where to serve only the probes and metrics, to anybody and without TLS
+    #[arg(long, value_name = "ADDRESS", env = "TRIGGERD_PROBES_LISTEN")]
+    probes_listen: Option<Address>,
+    /// Serve beyond loopback even without TLS or authentication
+    #[arg(long)]
+    allow_remote: bool,
+    /// How to write the log [default: text]
+    #[arg(long, value_name = "FORMAT", env = "TRIGGERD_LOG_FORMAT")]
+    log_format: Option<LogFormat>,
+    /// Whether to keep and serve metrics [default: true]
+    #[arg(long, value_name = "BOOL", env = "TRIGGERD_METRICS")]
+    metrics: Option<bool>,
 }
 
 /// Where the server listens.

@@ -8,7 +8,7 @@ use url::Url;
 use super::{config::Text, connection_config::ConnectionConfig};
 use crate::{
     error::{Error, Reason, Result},
-    postgres::{Database, SslMode},
+    postgres::{Database, Query},
     provider::{
         Provider,
         source::{
@@ -35,12 +35,6 @@ pub struct OutboxConfig {
     tables: Option<Vec<Text<String>>>,
     /// How soon an empty table is looked at again; `10ms` to `1h`. Default: `200ms`.
     poll_interval: Option<Text<humantime::Duration>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Query {
-    sslmode: Option<SslMode>,
 }
 
 pub fn open(url: &Url, wanted: &ConnectionConfig, site: Site) -> Result<Arc<dyn Provider>> {

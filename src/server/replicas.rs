@@ -6,19 +6,20 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use url::Url;
 
-use super::{config::Text, connection_config::TlsConfig};
+use super::{
+    config::Text,
+    connection_config::{TlsConfig, lease},
+};
 use crate::{
     api::Api,
     body::BodyHolder,
-    error::{Error, Result},
+    error::Result,
     provider::remote::Settings,
     state::{Kind, Shared},
 };
 
 const DEFAULT_SCHEMA: &str = "triggerd";
 const DEFAULT_LEASE: Duration = Duration::from_secs(10);
-const LEAST_LEASE: Duration = Duration::from_secs(1);
-const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -58,10 +59,7 @@ impl StateConfig {
     }
 
     fn settings(&self) -> Result<Settings> {
-        let lease = self.lease.as_ref().map_or(DEFAULT_LEASE, |lease| *lease.0);
-        if !(LEAST_LEASE..=LONGEST_LEASE).contains(&lease) {
-            return Err(Error::invalid("lease", "give a lease from 1s to 1h"));
-        }
+        let lease = lease(&self.lease, DEFAULT_LEASE)?;
         Ok(Settings {
             username: self.username.clone().map(|text| text.0),
             password: self.password.clone().map(|text| text.0),

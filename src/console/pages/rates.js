@@ -3,7 +3,7 @@
 /** @import { Trigger } from "./types.js" */
 /** @typedef {{ time: number, succeeded: number, failed: number }} Sample */
 
-export const WINDOW_MS = 120_000;
+const WINDOW_MS = 120_000;
 /** Over less, one message would look like a burst. */
 const LEAST_MS = 900;
 /** No trigger has this name. */

@@ -10,10 +10,10 @@ use std::{
 };
 
 use prost::Message as _;
-use sha2::{Digest, Sha256};
 
 use crate::{
     body::Extent,
+    body::Key,
     disk::{Directory, Disk, File},
     error::{Error, Reason, Result},
     message::Destination,
@@ -47,7 +47,7 @@ impl Checkpoint {
         kind: &str,
         destination: &Destination,
     ) -> Result<(Self, Option<T>)> {
-        let name = format!("{kind}-{}", digest(&[destination.as_str().as_bytes()]));
+        let name = format!("{kind}-{}", Key::digest(&[destination.as_str().as_bytes()]));
         let disk = Directory::create(dir).map_err(|cause| failure(dir, &cause))?;
         Self::on(&disk, &name, dir.join(&name))
     }
@@ -111,16 +111,6 @@ pub fn check_format(dir: &Path) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// 32 hexadecimal digits, the same for the same parts.
-pub fn digest(parts: &[&[u8]]) -> String {
-    let mut hash = Sha256::new();
-    for part in parts {
-        hash.update((part.len() as u64).to_le_bytes());
-        hash.update(part);
-    }
-    hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 type Opened = ([Arc<dyn File>; 2], [Vec<u8>; 2]);

@@ -33,7 +33,6 @@ mod writer;
 use std::{fmt::Display, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use serde::Deserialize;
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
     task::JoinSet,
@@ -51,7 +50,7 @@ use super::{Change, NO_TERM, Offer, Revision, Standing, Term};
 use crate::{
     error::{Confirmation, Error, Reason, Result},
     message::time,
-    postgres::{Database, SCHEMES, SslMode},
+    postgres::{Database, Query, SCHEMES},
     provider::remote::Settings,
 };
 
@@ -92,12 +91,6 @@ struct Inner {
     /// The newest revision heard of, and the newest that this replica has applied.
     latest: watch::Sender<Option<Revision>>,
     followed: watch::Sender<Option<Revision>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Query {
-    sslmode: Option<SslMode>,
 }
 
 impl Postgres {

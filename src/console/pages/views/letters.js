@@ -20,7 +20,7 @@ function columns(params) {
     {
       title: "Message",
       cell: ({ message: { id }, origin }) => [
-        link(id || "(no id)", "letter", { trigger, connection, queue, id }),
+        id ? link(id, "letter", { trigger, connection, queue, id }) : "(no id)",
         detail(origin && `from ${origin}`),
       ],
     },

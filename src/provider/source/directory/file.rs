@@ -14,13 +14,10 @@ use bytes::Bytes;
 
 use super::folder::Folder;
 use crate::{
-    body::Original,
+    body::{Key, Original},
     error::{Error, Reason, Result},
     message::{MAX_INLINE_BODY, Manifest, Message, Value, time},
-    provider::source::{
-        checkpoint::digest,
-        files::{Dir, Stamp, read_at},
-    },
+    provider::source::files::{Dir, Stamp, read_at},
 };
 
 /// A file too large for a message, read where it lies. It holds nothing open between reads.
@@ -45,7 +42,8 @@ pub fn message(dir: &Dir, name: &OsStr, stamp: Stamp) -> io::Result<Option<Messa
         return Ok(None);
     };
     let version = [stamp.modified, stamp.changed, stamp.inode.into(), stamp.size.into()];
-    let id = digest(&[name.as_bytes(), version.map(i128::to_le_bytes).as_flattened()]);
+    let id =
+        Key::digest(&[name.as_bytes(), version.map(i128::to_le_bytes).as_flattened()]).to_string();
     let send_time = Some(time::timestamp(time::now_millis()));
     let mut message = Message { id, body, send_time, ..Default::default() };
     if is_large {
