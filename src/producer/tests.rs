@@ -16,6 +16,7 @@ use super::*;
 use crate::{
     body::{self, Bodies, Directory, Piece, ReadOptions},
     connection::holder_of,
+    error::Confirmation,
     message::{MAX_INLINE_BODY, Manifest, RESERVED_BYTES},
     proto::{
         Chunk, SendStreamResponse,
