@@ -299,6 +299,20 @@ async fn a_lost_subscription_shows_its_cause_and_comes_back_in_order() {
 }
 
 #[tokio::test]
+async fn a_message_that_awaits_a_retry_is_let_go_with_its_subscription() {
+    let delay = Duration::from_secs(3600).try_into().ok();
+    let retry = Some(Retry { max_retries: 1, delay, ..Default::default() });
+    let rig = Rig::new(Trigger { retry, ..Default::default() }, &["a"]).await;
+    rig.run("a", OutcomeKind::TransientError).await;
+    until(async || rig.status().counters.unwrap().transient_errors == 1).await;
+    assert_eq!(rig.status().pending, 1);
+    rig.broker.refuses_subscriptions.store(true, SeqCst);
+    rig.subscription().lost.cancel();
+    until(async || rig.status().pending == 0).await;
+    assert_eq!((rig.depth("in").await, rig.depth(DEAD).await), (1, 0));
+}
+
+#[tokio::test]
 async fn the_brokers_lease_is_renewed_for_what_runs_backs_off_and_is_prefetched() {
     let delay = Duration::from_secs(3600).try_into().ok();
     let retry = Some(Retry { max_retries: 1, delay, ..Default::default() });

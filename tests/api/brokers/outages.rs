@@ -139,8 +139,8 @@ pub async fn twenty_triggers_outlast_five_restarts_and_leak_nothing(name: &'stat
         () = drained => {}
         () = async { loop { worker.succeed().await; } } => {}
     }
-    if lists {
-        let topic = GetDestinationRequest { destination: source(1), ..Default::default() };
+    for n in (1..20).step_by(2).filter(|_| lists) {
+        let topic = GetDestinationRequest { destination: source(n), ..Default::default() };
         let topic = server.destinations().get_destination(topic).await.unwrap().into_inner();
         assert_eq!(topic.durable_subscriptions.len(), 1, "{topic:?}");
     }

@@ -71,6 +71,36 @@ async fn a_queue_whose_group_is_deleted_keeps_its_messages() {
 
 #[tokio::test]
 #[ignore = "needs scripts/broker"]
+async fn a_trigger_outlasts_its_group_and_says_little() {
+    use crate::harness::{Server, bodies, eventually, trigger};
+    for create in [true, false] {
+        let rig = Rig::new().await;
+        rig.run("XGROUP CREATE jobs triggerd 0 MKSTREAM").await;
+        let default = format!("{{url: '{}', create: {create}}}", rig.broker.env("URL"));
+        let server = Server::with_config(&format!("connections: {{default: {default}}}")).await;
+        server.create_trigger(trigger("t", &["jobs"], "s")).await.unwrap();
+        let mut worker = server.worker(&["s"], 0).await;
+        let receiver = async || server.trigger_status("t").await.receivers.remove(0);
+        eventually(async || receiver().await.connected.then_some(())).await;
+        let lines = server.log().lines().count();
+
+        rig.run("XGROUP DESTROY jobs triggerd").await;
+        rig.run("XADD jobs * body kept").await;
+        if !create {
+            eventually(async || receiver().await.cause.contains("no group").then_some(())).await;
+            // Long enough for several more attempts.
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            rig.run("XGROUP CREATE jobs triggerd 0").await;
+        }
+        assert_eq!(bodies(&worker.succeed().await.deliveries), ["kept"]);
+        let log = server.log();
+        let said = log.lines().skip(lines).filter(|line| line.contains("group")).count();
+        assert!((1..=2).contains(&said), "{log}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
 async fn a_full_redis_refuses_sends_and_keeps_delivering() {
     let rig = Rig::new().await;
     send(&rig.provider, "jobs", 0..2).await.unwrap();
