@@ -56,7 +56,8 @@ async fn a_connection_past_the_limit_is_told_why() {
 #[tokio::test]
 async fn an_http_connection_past_the_limit_gets_503() {
     let http = free_address();
-    let server = Server::capped_at(CAP_MIB, &format!("http_listen: {http}")).await;
+    // Few, so that all are open long before the first is closed as idle.
+    let server = Server::limited(CAP_MIB, 200, &format!("http_listen: {http}")).await;
     let probe = async || {
         let mut socket = TcpStream::connect(&http).await.unwrap();
         socket.write_all(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n").await.unwrap();
@@ -64,11 +65,11 @@ async fn an_http_connection_past_the_limit_gets_503() {
         timeout(PATIENCE, socket.read_exact(&mut start)).await.unwrap().unwrap();
         if start.ends_with(b"200") { Ok(socket) } else { Err((start, socket)) }
     };
-    let mut idle = crowd(OPEN_FILES / 4, async |_| Ok(probe().await.unwrap())).await;
+    let mut idle = crowd(50, async |_| Ok(probe().await.unwrap())).await;
     let ((start, mut surplus), mut said) = (probe().await.unwrap_err(), String::new());
     surplus.shutdown().await.unwrap();
     timeout(PATIENCE, surplus.read_to_string(&mut said)).await.unwrap().unwrap();
-    assert!(start.ends_with(b"503") && said.contains("2000 connections"), "{said}");
+    assert!(start.ends_with(b"503") && said.contains("has 50 connections"), "{said}");
     server.assert_serving().await;
     idle.pop();
     eventually(async || probe().await.ok()).await;

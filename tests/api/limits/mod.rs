@@ -29,13 +29,17 @@ impl Server {
         Self::capped_at(CAP_MIB, "").await
     }
 
+    async fn capped_at(mib: usize, yaml: &str) -> Self {
+        Self::limited(mib, OPEN_FILES, yaml).await
+    }
+
     /// The cap counts all that is mapped for writing, touched or not, so it is stricter than a
     /// container's.
-    async fn capped_at(mib: usize, yaml: &str) -> Self {
+    async fn limited(mib: usize, open_files: usize, yaml: &str) -> Self {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
         let mut server = Self::unstarted(yaml);
-        let limits = format!("ulimit -c 0 && ulimit -d {} && ulimit -n {OPEN_FILES}", mib << 10);
+        let limits = format!("ulimit -c 0 && ulimit -d {} && ulimit -n {open_files}", mib << 10);
         let (serve, mut command) = (server.serve_command(), Command::new("sh"));
         command.args(["-c", &format!(r#"{limits} && exec "$0" "$@""#)]);
         command.arg(serve.get_program()).args(serve.get_args());
