@@ -47,13 +47,17 @@ const MAX_CALLS: usize = 16_384;
 pub struct Intake(Arc<Limits>);
 
 struct Limits {
-    calls: Arc<Semaphore>,
-    /// Anybody may call for health, so those calls take no place from users.
-    open_to_all: Arc<Semaphore>,
+    of_users: Room,
+    /// Anybody may call for health, so those calls take nothing from users.
+    open_to_all: Room,
     /// Apart, so that a crowd of uploads does not refuse plain sends.
-    single: Arc<Pool>,
     streamed: Arc<Pool>,
     meter: Meter,
+}
+
+struct Room {
+    calls: Arc<Semaphore>,
+    single: Arc<Pool>,
 }
 
 #[derive(Clone)]
@@ -70,14 +74,19 @@ struct Streamed(Arc<Mutex<Option<BoxStream<'static, Result<Bytes>>>>>);
 impl Intake {
     pub fn new(budget: &Budget, meter: Meter) -> Self {
         let limit = budget.bytes().max(2 * MAX_REQUEST_BYTES);
-        let (single, streamed) = (Pool::new(limit), Pool::new(2 * limit));
-        let [calls, open_to_all] = [MAX_CALLS; 2].map(|places| Arc::new(Semaphore::new(places)));
-        Self(Arc::new(Limits { calls, open_to_all, single, streamed, meter }))
+        let room = || Room { calls: Semaphore::new(MAX_CALLS).into(), single: Pool::new(limit) };
+        let streamed = Pool::new(2 * limit);
+        Self(Arc::new(Limits { of_users: room(), open_to_all: room(), streamed, meter }))
+    }
+
+    fn room_for(&self, request: &Request<Body>) -> &Room {
+        let has_caller = request.extensions().get::<super::Call>().is_some();
+        if has_caller { &self.0.of_users } else { &self.0.open_to_all }
     }
 
     /// Counts a unary request that is not in gRPC's framing.
     pub fn count(&self, mut request: Request<Body>) -> Request<Body> {
-        let share = Share::of(&self.0.single);
+        let share = Share::of(&self.0.of_users.single);
         request.extensions_mut().insert(share.clone());
         let count = move |frame: Result<Frame<Bytes>, Status>| {
             let frame = frame?;
@@ -88,13 +97,14 @@ impl Intake {
     }
 
     fn assemble(&self, method: &'static Method, request: Request<Body>) -> Request<Body> {
+        let room = self.room_for(&request);
         let (mut head, body) = request.into_parts();
         if method.streams_requests {
             let requests = read(body, method, Share::of(&self.0.streamed));
             head.extensions.insert(Streamed(Arc::new(Mutex::new(Some(Box::pin(requests))))));
             return Request::from_parts(head, Body::empty());
         }
-        let share = Share::of(&self.0.single);
+        let share = Share::of(&room.single);
         // A handler keeps the extensions for as long as the request is outside the budget.
         head.extensions.insert(share.clone());
         let frames = read(body, method, share).map_ok(Frame::data).map_err(Status::from);
@@ -175,9 +185,7 @@ where
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let intake = self.intake.clone();
-        let has_caller = request.extensions().get::<super::Call>().is_some();
-        let places = if has_caller { &intake.0.calls } else { &intake.0.open_to_all };
-        let Ok(place) = places.clone().try_acquire_owned() else {
+        let Ok(place) = intake.room_for(&request).calls.clone().try_acquire_owned() else {
             let text = format!("the server has {MAX_CALLS} open calls; end some, and call again");
             return async { Ok(Status::from(Reason::TooMany.because(text)).into_http()) }.boxed();
         };
