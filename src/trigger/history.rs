@@ -2,9 +2,8 @@
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use sha2::{Digest, Sha256};
-
 use crate::{
+    body::Key,
     error::{Error, Result},
     message::{Message, Value, check_name, time},
     proto::{AckMode, DuplicateDetection},
@@ -88,13 +87,8 @@ pub fn property_key<'a>(message: &'a Message, name: &str) -> Option<Cow<'a, str>
 
 /// One short key for a sequence of texts. It is stored, so it must never change.
 pub fn digest<S: AsRef<str>>(texts: impl IntoIterator<Item = S>) -> String {
-    let mut hasher = Sha256::new();
-    for text in texts {
-        hasher.update((text.as_ref().len() as u64).to_le_bytes());
-        hasher.update(text.as_ref());
-    }
-    let number = hasher.finalize()[..16].iter().fold(0, |n, &byte| n << 8 | u128::from(byte));
-    format!("{number:032x}")
+    let texts = Vec::from_iter(texts);
+    Key::digest(&Vec::from_iter(texts.iter().map(|text| text.as_ref().as_bytes()))).to_string()
 }
 
 #[cfg(test)]
@@ -137,6 +131,7 @@ mod tests {
 
     #[test]
     fn a_digest_keeps_the_borders_between_texts() {
+        assert_eq!(digest(["ab", "c"]), "43ee655579de01ca739b3f95c1c2d3f4");
         assert_ne!(digest(["ab", "c"]), digest(["a", "bc"]));
     }
 }
