@@ -35,8 +35,10 @@ async fn an_update_changes_only_what_is_given() {
     shell.text("trigger update t --service other --selector n>2").await;
     expected["retry"]["max_retries"] = json!(0);
     expected["retry"]["jitter"] = json!(0.5);
-    expected["rules"] =
-        json!([{"service": "other", "filter": "true", "destination": "", "connection": ""}]);
+    expected["rules"] = json!([{
+        "service": "other", "filter": "true", "destination": "", "connection": "",
+        "keep_reply_to": false,
+    }]);
     expected["sources"][0]["selector"] = json!("n>2");
     expected.as_object_mut().unwrap().remove("batch_wait");
     assert_eq!(settings(&shell, "t").await, expected);
@@ -70,7 +72,10 @@ async fn a_template_gives_what_the_flags_leave_out() {
     let mut expected = settings(&shell, "t").await;
     assert_eq!(
         expected["rules"][0],
-        json!({"service": "big", "filter": "true", "destination": "", "connection": ""})
+        json!({
+            "service": "big", "filter": "true", "destination": "", "connection": "",
+            "keep_reply_to": false,
+        })
     );
     expected["sources"][0]["selector"] = json!("n>1");
     expected["package"] = json!("p");
