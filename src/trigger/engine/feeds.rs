@@ -20,6 +20,8 @@ use crate::{
 /// How many jobs a concurrent trigger holds beyond its capacity, waiting for their group, a retry
 /// or a service, so that the others can go on. Its sources share them equally.
 const MAX_WAITING: usize = 1024;
+/// The most messages that a source of an AND join may make up for.
+const MAX_LAG: usize = 8192;
 
 /// One receiver. It lives on while a job from it is unsettled.
 pub struct Feed {
@@ -38,6 +40,8 @@ pub struct Inlet {
     /// room, or they would starve it.
     missed_turn: bool,
     standing: Standing,
+    /// How many messages it has given, less those that it may no longer make up for.
+    given: usize,
 }
 
 /// Tickets gathered by feed, so that each broker hears of them at once.
@@ -164,7 +168,7 @@ impl Engine {
         let receiver = Receiver::start(context, options, self.plan.tuning, self.restraint());
         let demand = receiver.demand(0);
         let feed = Arc::new(Feed { receiver, origin, jobs: AtomicUsize::new(0) });
-        Inlet { feed, demand, missed_turn: false, standing: Standing::default() }
+        Inlet { feed, demand, missed_turn: false, standing: Standing::default(), given: 0 }
     }
 
     /// Sets aside the inlets that are to hold nothing, and lets go of the jobs that no longer have one.
@@ -221,25 +225,23 @@ impl Engine {
         let (count, before) = (self.inlets.len(), self.held);
         let partition = self.share(capacity, count + self.resting.len()).partition;
         let left = |feed: &Feed| partition.saturating_sub(feed.jobs.load(Relaxed));
+        if self.plan.join.as_ref().is_some_and(|join| join.needs_all) {
+            room -= self.catch_up(room / 2, left);
+        }
         let mut next_first = self.first_inlet;
         for turn in 0..count {
             let index = (self.first_inlet + turn) % count;
-            let feed = self.inlets[index].feed.clone();
+            let feed = &self.inlets[index].feed;
             feed.receiver.set_appetite(capacity);
-            let count = room.div_ceil(count - turn).min(left(&feed));
+            let count = room.div_ceil(count - turn).min(left(feed));
             if count == 0 {
                 continue;
             }
-            let ask = Ask { count, bytes: usize::MAX, keep: true };
-            let (taken, _) = feed.receiver.take(ask);
-            room -= taken.len();
-            self.inlets[index].missed_turn = taken.is_empty();
-            if !taken.is_empty() {
+            let taken = self.take_from(index, count);
+            room -= taken;
+            self.inlets[index].missed_turn = taken == 0;
+            if taken > 0 {
                 next_first = index + 1;
-            }
-            for held in taken {
-                self.next_job += 1;
-                self.arrive(Job::new(self.next_job, held, &feed, &self.plan));
             }
         }
         self.first_inlet = next_first;
@@ -247,6 +249,35 @@ impl Engine {
             inlet.demand.set(room.min(left(&inlet.feed)).max(inlet.missed_turn.into()));
         }
         self.held > before
+    }
+
+    /// Takes up to `room` messages from the sources that are behind, and counts them. A part that
+    /// comes soon after its partner finds that in memory, and not in the database.
+    fn catch_up(&mut self, room: usize, left: impl Fn(&Feed) -> usize) -> usize {
+        let lead = self.inlets.iter().map(|inlet| inlet.given).max().unwrap_or(0);
+        let mut taken = 0;
+        for index in 0..self.inlets.len() {
+            let inlet = &mut self.inlets[index];
+            inlet.given = inlet.given.max(lead.saturating_sub(MAX_LAG));
+            let count = (lead - inlet.given).min(room - taken).min(left(&inlet.feed));
+            if count > 0 {
+                taken += self.take_from(index, count);
+            }
+        }
+        taken
+    }
+
+    /// Makes jobs of up to `count` of an inlet's messages, and counts them.
+    fn take_from(&mut self, index: usize, count: usize) -> usize {
+        let feed = self.inlets[index].feed.clone();
+        let (taken, _) = feed.receiver.take(Ask { count, bytes: usize::MAX, keep: true });
+        let count = taken.len();
+        self.inlets[index].given += count;
+        for held in taken {
+            self.next_job += 1;
+            self.arrive(Job::new(self.next_job, held, &feed, &self.plan));
+        }
+        count
     }
 
     fn room(&mut self, capacity: usize) -> usize {
