@@ -8,11 +8,12 @@ use super::Row;
 use crate::{
     Options,
     link::SlowLink,
+    machine::warm_memory,
     peers::{Broker, Kind},
     report::{Check, Figures, Target::AtLeast},
     server::{
         Server,
-        queue::{Headers, Load, QUEUE},
+        queue::{Headers, Load, QUEUE, amount},
     },
 };
 
@@ -44,6 +45,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
                 central.measure_listen(QUEUE, load.ids.clone()).await?;
             } else {
                 central.channel = address.endpoint()?.connect().await?;
+                warm_memory(amount(&load.ids));
                 figures.record(&figure("Send to", name), central.measure_publish(&load).await?);
             }
         }
@@ -72,7 +74,9 @@ async fn forward(
     load: &Load,
 ) -> Result<()> {
     let edge = Server::storing(options, url).await?;
+    warm_memory(amount(&load.ids));
     figures.record(&figure("Accept for", far_side), edge.measure_publish(load).await?);
+    warm_memory(amount(&load.ids));
     figures.record(&figure("Drain to", far_side), edge.measure_drain(load.ids.end).await?);
     Ok(())
 }
