@@ -9,7 +9,7 @@ EXCUSES = [
     ("docs/quick-start.md", "cargo install ", "scripts/check-install runs it"),
     ("docs/backup.md", "TRIGGERD_TEST_ARCHIVE=", "It makes the fixture of a new format"),
     ("docs/benchmarks.md", "scripts/broker install ", ".ci/run runs it"),
-    ("docs/benchmarks.md", "cargo bench ", "It takes half an hour"),
+    ("docs/benchmarks.md", "cargo bench ", "It takes an hour"),
     ("docs/clients.md", "examples/run ", EXAMPLES),
     ("docs/deploying.md", "docker ", "It needs a Docker engine"),
     ("docs/deploying.md", "helm ", "It needs a cluster; deploy/check installs the chart in one"),
