@@ -20,8 +20,9 @@ use crate::{
 /// How many jobs a concurrent trigger holds beyond its capacity, waiting for their group, a retry
 /// or a service, so that the others can go on. Its sources share them equally.
 const MAX_WAITING: usize = 1024;
-/// The most messages that a source of an AND join may make up for.
-const MAX_LAG: usize = 8192;
+/// The most messages that a source of an AND join may make up for. After parts that got no
+/// partner it runs ahead by this many, so they must fit in the state's memory.
+const MAX_LAG: usize = 1024;
 
 /// One receiver. It lives on while a job from it is unsettled.
 pub struct Feed {
