@@ -153,6 +153,20 @@ impl Server {
         kill_process(Pid::from_child(self.child.as_ref().unwrap()), Signal::TERM).unwrap();
     }
 
+    /// Stops it until [`thaw`](Self::thaw). Its threads can run on for a while after the signal.
+    pub async fn freeze(&self) {
+        kill_process(Pid::from_child(self.child.as_ref().unwrap()), Signal::STOP).unwrap();
+        let is_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("status")).is_ok_and(|s| s.contains("(stopped)"))
+        };
+        let threads = || fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        eventually(async || threads().all(is_stopped).then_some(())).await;
+    }
+
+    pub fn thaw(&self) {
+        kill_process(Pid::from_child(self.child.as_ref().unwrap()), Signal::CONT).unwrap();
+    }
+
     pub async fn exited(&mut self) -> ExitStatus {
         let status = eventually(async || self.child.as_mut().unwrap().try_wait().unwrap()).await;
         self.child = None;

@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::sleep;
 use tokio_postgres::{Client, NoTls};
 use tonic::Code;
@@ -161,12 +160,11 @@ async fn a_lease_outlasts_a_slow_handler_and_a_lost_one_acknowledges_nothing() {
                 AND now() - xact_start > '2s'";
     assert_eq!(shop.client.query_one(open, &[]).await.unwrap().get::<_, i64>(0), 0);
 
-    let signal = |signal| kill_process(Pid::from_raw(first.pid() as i32).unwrap(), signal).unwrap();
-    signal(Signal::STOP);
+    first.freeze().await;
     let again = other.next().await;
     assert_eq!(again.deliveries[0].delivery_count, 2);
     slow.answer(&held, OutcomeKind::Success);
-    signal(Signal::CONT);
+    first.thaw();
     first.await_log("lease ran out").await;
     shop.await_rows("true", 1).await;
     other.answer(&again, OutcomeKind::Success);

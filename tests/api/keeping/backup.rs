@@ -2,23 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use rustix::process::{Pid, Signal, kill_process};
-
 use super::*;
 use crate::{clients::*, forward_rig::Edge};
 
 impl Server {
     /// All files as of one instant, as a volume's snapshot has them.
     async fn snapshot(&self, to: &Path) {
-        let pid = Pid::from_raw(self.pid() as i32).unwrap();
-        kill_process(pid, Signal::STOP).unwrap();
-        let is_stopped = |thread: fs::DirEntry| {
-            fs::read_to_string(thread.path().join("status")).is_ok_and(|s| s.contains("(stopped)"))
-        };
-        let threads = || fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
-        eventually(async || threads().all(is_stopped).then_some(())).await;
+        self.freeze().await;
         copy(&self.data_dir(), to);
-        kill_process(pid, Signal::CONT).unwrap();
+        self.thaw();
     }
 
     async fn restore(&mut self, backup: &Path) {

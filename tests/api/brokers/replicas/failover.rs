@@ -121,11 +121,11 @@ async fn an_owner_that_was_frozen_starts_nothing_when_it_wakes() {
     a.feed(0..10).await;
     let running = first.next().await;
     a.until(|status| status.receivers[0].waiting > 0).await;
-    a.signal(Signal::STOP);
+    a.freeze().await;
     // It wakes to find this answer, with the next messages at hand.
     first.answer(&running, OutcomeKind::Success);
     assert_eq!(work(&mut second, 3).await, numbers(0..3));
-    a.signal(Signal::CONT);
+    a.thaw();
     a.await_cause("another replica runs it").await;
     first.assert_idle().await;
     assert_eq!(work(&mut second, 7).await, numbers(3..10));

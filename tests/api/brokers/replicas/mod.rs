@@ -10,7 +10,6 @@ mod outage;
 use std::time::Duration;
 
 use futures_util::future::{join_all, select_all};
-use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::timeout;
 use triggerd::proto::*;
 use url::Url;
@@ -114,10 +113,6 @@ impl Rig {
         let request = SetReceiverStateRequest { name, state: state.into() };
         let mut receivers = receiver_service_client::ReceiverServiceClient::new(self.channel());
         receivers.set_receiver_state(request).await.unwrap();
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_raw(self.pid() as i32).unwrap(), signal).unwrap();
     }
 }
 
