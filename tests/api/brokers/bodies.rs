@@ -87,23 +87,33 @@ async fn a_huge_message_resumes_after_a_broker_restart(
         assert!(data == part(offset, data.len()), "the bytes at {offset} differ");
         Ok::<_, tonic::Status>(true)
     };
+    let read_all = async |download: &mut Download| loop {
+        match read_on(download).await {
+            Ok(true) => {}
+            Ok(false) => break true,
+            Err(cause) if matches!(cause.code(), Code::Unavailable | Code::Aborted) => break false,
+            Err(cause) => panic!("{cause:?}"),
+        }
+    };
     let (first, mut broken) = compete(&takers, next_of("c")).await;
     while broken.offset < size as u64 / 4 {
         assert!(read_on(&mut broken).await.unwrap());
     }
     assert_nothing_for(&takers[1 - first]).await;
     broker.restart().await;
-    let cause = loop {
-        match read_on(&mut broken).await {
-            Ok(more) => assert!(more, "the download outlasted its subscription"),
-            Err(cause) => break cause,
-        }
-    };
-    assert!(matches!(cause.code(), Code::Unavailable | Code::Aborted), "{cause:?}");
+    assert!(!read_all(&mut broken).await, "the download outlasted its subscription");
 
-    let (second, mut resumed) = compete(&takers, broken.resumed(next_of("c"))).await;
-    assert_eq!(resumed.start.offset, broken.offset);
-    while read_on(&mut resumed).await.unwrap() {}
+    // Kafka's group may form more than once, while the members from before the restart leave it.
+    let mut attempts = 0..3;
+    let (second, resumed) = loop {
+        assert!(attempts.next().is_some(), "the download keeps breaking");
+        let (taker, mut resumed) = compete(&takers, broken.resumed(next_of("c"))).await;
+        assert_eq!(resumed.start.offset, broken.offset);
+        if read_all(&mut resumed).await {
+            break (taker, resumed);
+        }
+        broken = resumed;
+    };
     let end = resumed.end.unwrap();
     assert_eq!(Extent { size: end.size, crc32c: end.crc32c }, whole);
     assert!(!takers[second].close_stream(&resumed.start, false).await.unwrap());
@@ -123,10 +133,7 @@ async fn compete(servers: &[Server; 2], request: ReceiveStreamRequest) -> (usize
     let (request, mut turn) = (ReceiveStreamRequest { timeout: millis(500), ..request }, 0);
     eventually(async || {
         turn = 1 - turn;
-        match Download::try_open(servers[turn].channel(), request.clone()).await {
-            Err(cause) if cause.code() == Code::Unavailable => None,
-            opened => opened.unwrap().map(|download| (turn, download)),
-        }
+        ask(&servers[turn], &request).await?.map(|download| (turn, download))
     })
     .await
 }
@@ -134,7 +141,15 @@ async fn compete(servers: &[Server; 2], request: ReceiveStreamRequest) -> (usize
 async fn assert_nothing_for(server: &Server) {
     server.await_status("c", |status| status.connected).await;
     let request = ReceiveStreamRequest { timeout: millis(1000), ..next_of("c") };
-    assert!(Download::try_open(server.channel(), request).await.unwrap().is_none());
+    assert!(eventually(async || ask(server, &request).await).await.is_none());
+}
+
+/// The server's answer, unless it cannot reach the broker now.
+async fn ask(server: &Server, request: &ReceiveStreamRequest) -> Option<Option<Download>> {
+    match Download::try_open(server.channel(), request.clone()).await {
+        Err(cause) if cause.code() == Code::Unavailable => None,
+        opened => Some(opened.unwrap()),
+    }
 }
 
 pub async fn await_nothing_stored(store: &dyn Objects) {
