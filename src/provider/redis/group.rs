@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     error::{Confirmation, Result},
-    provider::Settlement,
+    provider::{Settlement, remote::Acknowledger},
 };
 
 /// The answer of the script's `claim`.
@@ -57,10 +57,8 @@ impl Member {
         self.stream.call(operation).arg(&self.group).arg(&self.consumer).take()
     }
 
-    /// Starts `call` for each batch of the ids.
-    fn call_with(&self, call: &Cmd, ids: &[Id]) -> Confirmation {
-        let calls = ids.chunks(BATCH).map(|batch| call.clone().arg(batch).take());
-        Box::pin(self.shared.reading.run(pipeline(calls)).map_ok(drop))
+    fn acknowledgement(&self) -> Cmd {
+        self.stream.call("acknowledge").arg(&self.group).take()
     }
 
     /// Adds to `taken` in one round trip, and tells whether the group has no more.
@@ -111,16 +109,21 @@ impl Cursor for Member {
 
     fn settle(&mut self, ids: Vec<Id>, settlement: Settlement) -> Confirmation {
         let call = if settlement == Settlement::Acknowledge {
-            self.stream.call("acknowledge").arg(&self.group).take()
+            self.acknowledgement()
         } else {
             self.behind = true;
             self.call("give_back").arg(settlement == Settlement::Return).take()
         };
-        self.call_with(&call, &ids)
+        call_with(&self.shared, &call, &ids)
+    }
+
+    fn acknowledger(&self) -> Option<Acknowledger<Id>> {
+        let (shared, call) = (self.shared.clone(), self.acknowledgement());
+        Some(Box::new(move |ids| call_with(&shared, &call, &ids)))
     }
 
     async fn extend(&mut self, ids: Vec<Id>) -> Result<()> {
-        self.call_with(&self.call("extend"), &ids).await
+        call_with(&self.shared, &self.call("extend"), &ids).await
     }
 
     fn tending(&self) -> Box<dyn Fn() -> Cmd + Send> {
@@ -132,4 +135,10 @@ impl Cursor for Member {
     fn farewell(&self) -> Cmd {
         self.call("leave_group")
     }
+}
+
+/// Starts `call` for each batch of the ids.
+fn call_with(shared: &Shared, call: &Cmd, ids: &[Id]) -> Confirmation {
+    let calls = ids.chunks(BATCH).map(|batch| call.clone().arg(batch).take());
+    Box::pin(shared.reading.run(pipeline(calls)).map_ok(drop))
 }

@@ -8,6 +8,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, OptionFuture};
+use parking_lot::Mutex;
 use redis::{Cmd, Value, cmd};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -22,7 +23,7 @@ use crate::{
     error::{Confirmation, Error, Reason, Result},
     provider::{
         Credit, Received, Settlement, Tag,
-        remote::{ANSWER_LIMIT, Reader, unavailable},
+        remote::{ANSWER_LIMIT, Acknowledger, Reader, unavailable},
     },
 };
 
@@ -41,6 +42,10 @@ pub trait Cursor: Send + 'static {
     /// The ids are in order.
     fn settle(&mut self, ids: Vec<Id>, settlement: Settlement) -> Confirmation;
 
+    fn acknowledger(&self) -> Option<Acknowledger<Id>> {
+        None
+    }
+
     async fn extend(&mut self, _ids: Vec<Id>) -> Result<()> {
         Ok(())
     }
@@ -55,7 +60,7 @@ pub trait Cursor: Send + 'static {
 pub struct StreamReader<C> {
     shared: Arc<Shared>,
     cursor: C,
-    held: FxHashMap<Tag, Id>,
+    held: Arc<Mutex<Held>>,
     next_tag: Tag,
     granted: bool,
     /// When to have a fetch look again without news, for entries whose lease has run out.
@@ -68,13 +73,28 @@ pub struct StreamReader<C> {
     name: String,
 }
 
+#[derive(Default)]
+struct Held {
+    ids: FxHashMap<Tag, Id>,
+    /// Acknowledged since the last fetch began, so that fetch may still have claimed them.
+    leaving: Vec<Id>,
+}
+
+impl Held {
+    fn remove(&mut self, tags: &[Tag]) -> Vec<Id> {
+        let mut ids: Vec<_> = tags.iter().filter_map(|tag| self.ids.remove(tag)).collect();
+        ids.sort_unstable();
+        ids
+    }
+}
+
 impl<C: Cursor> StreamReader<C> {
     pub fn new(shared: Arc<Shared>, name: String, cursor: C) -> Self {
         let tending = tokio::spawn(tend(shared.clone(), cursor.tending()));
         Self {
             shared,
             cursor,
-            held: FxHashMap::default(),
+            held: Arc::default(),
             next_tag: 0,
             granted: false,
             look_at: Instant::now(),
@@ -117,7 +137,8 @@ impl<C: Cursor> StreamReader<C> {
     fn drop_held(&self, entries: &mut Vec<Entry>) {
         if entries.iter().any(|entry| entry.deliveries > 1) {
             let mut new: FxHashSet<_> = entries.iter().map(|entry| entry.id).collect();
-            for id in self.held.values() {
+            let held = self.held.lock();
+            for id in held.ids.values().chain(&held.leaving) {
                 new.remove(id);
             }
             entries.retain(|entry| new.contains(&entry.id));
@@ -162,14 +183,16 @@ impl<C: Cursor> Reader for StreamReader<C> {
 
     async fn fetch(&mut self, credit: Credit) -> Result<Vec<Received>> {
         (self.granted, self.look_at) = (false, Instant::now());
+        self.held.lock().leaving = Vec::new();
         let mut received = Vec::new();
         while let wanted @ 1.. = credit.count.saturating_sub(received.len()) {
             let mut entries = self.cursor.take(wanted).await?;
             let drained = entries.len() < wanted;
             self.drop_held(&mut entries);
+            let mut held = self.held.lock();
             received.extend(entries.into_iter().map(|Entry { id, message, deliveries }| {
                 self.next_tag += 1;
-                self.held.insert(self.next_tag, id);
+                held.ids.insert(self.next_tag, id);
                 Received { tag: self.next_tag, message, delivery_count: deliveries }
             }));
             if drained {
@@ -186,16 +209,25 @@ impl<C: Cursor> Reader for StreamReader<C> {
     }
 
     async fn settle(&mut self, tags: Vec<Tag>, settlement: Settlement) -> Result<Confirmation> {
-        let mut ids: Vec<_> = tags.iter().filter_map(|tag| self.held.remove(tag)).collect();
-        ids.sort_unstable();
+        let ids = self.held.lock().remove(&tags);
         if settlement != Settlement::Acknowledge {
             self.look_at = Instant::now();
         }
         Ok(self.cursor.settle(ids, settlement))
     }
 
+    fn acknowledger(&self) -> Option<Acknowledger> {
+        let (held, acknowledge) = (self.held.clone(), self.cursor.acknowledger()?);
+        Some(Box::new(move |tags| {
+            let mut held = held.lock();
+            let ids = held.remove(&tags);
+            held.leaving.extend(&ids);
+            acknowledge(ids)
+        }))
+    }
+
     async fn extend(&mut self, tags: Vec<Tag>) -> Result<()> {
-        let ids = tags.iter().filter_map(|tag| self.held.get(tag).copied()).collect();
+        let ids = tags.iter().filter_map(|tag| self.held.lock().ids.get(tag).copied()).collect();
         self.cursor.extend(ids).await
     }
 
