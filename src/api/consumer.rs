@@ -3,7 +3,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 use tonic::{Request, Response, Streaming};
 
-use super::{Api, Call, Reply, Responses, first_and_rest, mask, open, page, required, respond};
+use super::{Api, Call, Reply, Responses, first_and_rest, mask, open, page, required};
 use crate::{
     access::{Caller, Right},
     consumer::{Act, check_batch, check_maker},
@@ -177,7 +177,7 @@ impl ConsumerService for Api {
             let (first, rest) = first_and_rest(requests).await?;
             api.consumers.listen(listener, first, rest)
         });
-        Ok(super::metering::deliver(self.until_stopped(&caller, opened.try_flatten())))
+        Ok(super::responses::deliver(self.until_stopped(&caller, opened.try_flatten())))
     }
 
     async fn acknowledge(
@@ -232,7 +232,7 @@ impl ConsumerService for Api {
             return Ok(Response::new(stream::empty().boxed()));
         };
         let frames = frames(loan, reading, self.context.budget.clone());
-        Ok(respond(
+        Ok(super::responses::deliver(
             self.until_stopped(&caller, frames)
                 .map_ok(|frame| ReceiveStreamResponse { frame: Some(frame) }),
         ))

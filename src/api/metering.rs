@@ -13,19 +13,18 @@ use std::{
 };
 
 use async_stream::try_stream;
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
-use http::{HeaderMap, Response};
+use http::Response;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame};
-use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
     task::spawn_blocking,
 };
 use tonic::{Status, body::Body};
 
-use super::Responses;
+use super::restore_body;
 use crate::{
     budget::{Budget, Charge},
     error::{Error, Reason, Result},
@@ -42,10 +41,6 @@ pub struct Meter {
     /// Where responses are set aside.
     pub dir: Arc<Path>,
 }
-
-/// The real body of a response, in its extensions.
-#[derive(Clone)]
-struct Encoded(Arc<Mutex<Option<Body>>>);
 
 struct Counted {
     data: Bytes,
@@ -73,49 +68,17 @@ pub fn meter(response: Response<Body>, budget: Budget) -> Response<Body> {
     response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&count))))
 }
 
-/// Answers a call that lasts long and carries messages. Its responses go around tonic, which would
-/// keep a buffer the size of the largest until the call ends.
-pub(super) fn deliver<T: prost::Message + 'static>(
-    responses: impl Stream<Item = Result<T>> + Send + 'static,
-) -> tonic::Response<Responses<T>> {
-    let frames = stream::unfold(Some(responses.boxed()), async |responses| {
-        let mut responses = responses?;
-        let status = match responses.next().await {
-            Some(Ok(response)) => return Some((Ok(encode(&response)), Some(responses))),
-            Some(Err(error)) => error.into(),
-            None => Status::ok(""),
-        };
-        let mut trailers = HeaderMap::new();
-        Some((status.add_header(&mut trailers).map(|()| Frame::trailers(trailers)), None))
-    });
-    let mut response = tonic::Response::new(stream::empty().boxed());
-    let body = Body::new(StreamBody::new(frames));
-    response.extensions_mut().insert(Encoded(Arc::new(Mutex::new(Some(body)))));
-    response
-}
-
-fn encode(response: &impl prost::Message) -> Frame<Bytes> {
-    let length = response.encoded_len();
-    let mut bytes = Vec::with_capacity(5 + length);
-    bytes.put_u8(0);
-    bytes.put_u32(length as u32);
-    response.encode_raw(&mut bytes);
-    Frame::data(bytes.into())
-}
-
 impl Meter {
     /// The call keeps its `place` until its last frame is with the transport.
     pub(super) fn follow(
         &self,
-        response: Response<Body>,
+        mut response: Response<Body>,
         answers_once: bool,
         place: OwnedSemaphorePermit,
     ) -> Response<Body> {
-        let (mut head, body) = response.into_parts();
-        let own = head.extensions.remove::<Encoded>().and_then(|own| own.0.lock().take());
         // Elsewhere tonic would keep the memory all the same.
-        let sets_aside = own.is_some() || answers_once;
-        let mut body = own.unwrap_or(body);
+        let sets_aside = restore_body(&mut response) || answers_once;
+        let (head, mut body) = response.into_parts();
         if body.is_end_stream() {
             return Response::from_parts(head, body);
         }

@@ -14,6 +14,7 @@ mod page;
 pub mod probes;
 mod producer;
 mod receiver;
+mod responses;
 mod rights;
 mod server;
 mod status;
@@ -34,6 +35,7 @@ pub use self::{
     intake::Intake,
     metering::{Meter, meter},
     metrics::CountCalls,
+    responses::restore_body,
     server::Configuration,
 };
 use crate::{

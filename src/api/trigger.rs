@@ -258,6 +258,6 @@ impl WorkerService for Api {
             let (first, rest) = first_and_rest(requests).await?;
             api.triggers.services().work(caller, first, rest, &api.context.tasks)
         });
-        Ok(super::metering::deliver(attached.try_flatten()))
+        Ok(super::responses::deliver(attached.try_flatten()))
     }
 }

@@ -20,6 +20,7 @@ use prost_reflect::MethodDescriptor;
 use serde::Serialize;
 use tokio::time::timeout;
 use tonic::{Status, Streaming, client::Grpc, service::Routes};
+use tower::ServiceExt;
 
 use super::{
     codec::{Document, Expecting},
@@ -70,6 +71,11 @@ impl Bridge {
         *request.extensions_mut() = head.extensions;
         let path = PathAndQuery::try_from(path_of(&method));
         let path = path.map_err(|cause| Status::internal(cause.to_string()))?;
+        let routes =
+            ServiceExt::<Request<tonic::body::Body>>::map_response(routes, |mut response| {
+                api::restore_body(&mut response);
+                response
+            });
         // A router is always ready.
         let (mut client, codec) = (Grpc::new(CountCalls(routes)), Expecting(method.output()));
         let (media_type, body) = if method.is_server_streaming() {

@@ -27,8 +27,9 @@ use tokio::sync::Semaphore;
 use tonic::{Code, Status, body::Body};
 use tower::{Layer, Service};
 
+pub(super) use self::assembler::PREFIX;
 use self::{
-    assembler::{Assembler, PREFIX},
+    assembler::Assembler,
     method::Method,
     share::{Pool, Share},
 };
