@@ -33,6 +33,7 @@ mod producer;
 pub mod proto;
 pub mod provider;
 mod receiver;
+mod scheduling;
 pub mod selector;
 pub mod server;
 pub mod state;

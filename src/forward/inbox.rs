@@ -25,6 +25,7 @@ use crate::{
         forward_response::Frame as Answer,
         send_stream_request::{self, Finish},
     },
+    scheduling::make_way,
 };
 
 /// One sender's way into one connection.
@@ -72,11 +73,27 @@ impl Inbox {
     ) -> impl Stream<Item = Result<Answer>> {
         try_stream! {
             yield Answer::Welcome(self.is_atomic());
-            while let Some(frame) = frames.next().await.transpose()? {
+            let mut ahead = None;
+            loop {
+                let next = match ahead.take() {
+                    Some(next) => next,
+                    None => frames.next().await,
+                };
+                let Some(frame) = next.transpose()? else { break };
                 self.check_running()?;
                 let taken = match frame {
                     Frame::Window(window) if (1..=MAX_BATCH).contains(&window.parcels.len()) => {
-                        self.take_window(window.parcels).await
+                        let mut taking = self.take_window(window.parcels);
+                        // The next frame is decoded while this one waits for the disk.
+                        make_way().await;
+                        tokio::select! {
+                            biased;
+                            taken = &mut taking => taken,
+                            next = frames.next() => {
+                                ahead = Some(next);
+                                taking.await
+                            }
+                        }
                     }
                     Frame::Large(parcel) => match self.begin_large(&parcel).await {
                         Ok(Some(offset)) => {

@@ -122,8 +122,12 @@ impl Subscription for Attached {
 
     fn commit(&self, tags: Vec<Tag>, sends: Vec<(Destination, Message)>) -> Confirmation {
         self.submit(|write| {
-            for (destination, message) in sends {
-                write.send(&self.shared, &destination, &[message])?;
+            let (destinations, messages): (Vec<_>, Vec<_>) = sends.into_iter().unzip();
+            let mut rest = &messages[..];
+            for alike in destinations.chunk_by(Destination::eq) {
+                let run;
+                (run, rest) = rest.split_at(alike.len());
+                write.send(&self.shared, &alike[0], run)?;
             }
             self.acknowledge(write, tags)
         })
