@@ -205,7 +205,9 @@ impl Window {
             self.topping_up &= !fetched.is_empty();
         }
         self.waiting_bytes += bytes;
-        if self.released == 0 {
+        if self.released == 0 && self.waiting.is_empty() {
+            self.waiting = fetched.into();
+        } else if self.released == 0 {
             self.waiting.extend(fetched);
         } else {
             let (first_time, again): (Vec<_>, Vec<_>) =
@@ -253,6 +255,10 @@ impl Window {
                 self.hand_out(held.ticket);
                 taken.push(held);
             }
+        }
+        if self.waiting.is_empty() {
+            // The budget does not count empty places, and there may be thousands of windows.
+            self.waiting = VecDeque::new();
         }
         taken
     }

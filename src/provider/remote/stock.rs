@@ -106,7 +106,10 @@ impl Stock {
             self.most_at_once = self.most_at_once.max(arrivals.len() * GROWTH);
         }
         self.arrived_bytes += bytes;
-        self.arrived.extend(arrivals);
+        match self.arrived.is_empty() {
+            true => self.arrived = arrivals.into(),
+            false => self.arrived.extend(arrivals),
+        }
         bytes
     }
 
@@ -126,7 +129,8 @@ impl Stock {
             }
         }
         self.arrived_bytes -= bytes;
-        self.arrived.drain(..count).collect()
+        let rest = self.arrived.split_off(count);
+        mem::replace(&mut self.arrived, rest).into()
     }
 
     /// Drops the arrivals that nobody fetched, and returns their tags.
