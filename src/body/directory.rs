@@ -218,11 +218,11 @@ impl Root {
     }
 
     fn remove(&self, shelf: Shelf, key: Key) -> io::Result<()> {
-        let data = self.shelf(shelf).open(&name(key, DATA));
+        let data = matches!(shelf, Shelf::Bodies).then(|| self.bodies.open(&name(key, DATA)));
         for extension in [RECORD, NEW, DATA, SUMS] {
             self.present(self.shelf(shelf).remove(&name(key, extension)))?;
         }
-        data.iter().for_each(|data| data.wear_away());
+        data.iter().flatten().for_each(|data| data.wear_away());
         match shelf {
             Shelf::Bodies => Ok(()),
             Shelf::Uploads => self.sync(shelf),

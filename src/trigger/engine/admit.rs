@@ -133,7 +133,6 @@ impl Clerk {
 
 /// Notes what the job does to its join if it is new, and tells whether the stored parts matter.
 fn meet_join(job: &mut Job, open: Option<OpenJoin>, now: i64) -> bool {
-    let contender = job.contender();
     let Some(guard) = job.guard.as_mut().filter(|guard| guard.joins) else { return false };
     let plan = Arc::clone(&guard.plan);
     let Some(setting) = &plan.join else { return false };
@@ -146,7 +145,8 @@ fn meet_join(job: &mut Job, open: Option<OpenJoin>, now: i64) -> bool {
     }
     let mut open = open.unwrap_or_else(|| setting.open(now));
     let source = &job.part.origin.source;
-    let arrival = setting.arrival(&open, source, &contender);
+    let contender = (!setting.needs_all).then(|| job.part.contender());
+    let arrival = setting.arrival(&open, source, contender.as_deref().unwrap_or_default());
     guard.if_new = match arrival {
         Arrival::Runs => Step::Run,
         Arrival::Early => Step::End(Ending::Stored),
@@ -160,7 +160,7 @@ fn meet_join(job: &mut Job, open: Option<OpenJoin>, now: i64) -> bool {
         if !open.sources.contains(source) {
             open.sources.push(source.clone());
         }
-        open.winner = (!setting.needs_all).then_some(contender);
+        open.winner = contender;
         open.weight += if setting.needs_all { job.weight as u64 } else { 0 };
         guard.join = Some(open);
     }

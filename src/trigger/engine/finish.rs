@@ -78,7 +78,9 @@ impl Clerk {
                     letters.extend(job.parts().map(|part| part.dead_letter(cause)));
                 }
                 let mut join = self.end_join(job, ending);
-                if let Some(Change::Join { part: Some(part), .. }) = &mut join {
+                if let Some(Change::Join { part: Some(part), .. }) = &mut join
+                    && part.message.needs_stream()
+                {
                     let keep = || job.feed.connection().keep_body(job.part.message.clone());
                     let (message, hold) = self.insist(keep).await;
                     part.message = message;

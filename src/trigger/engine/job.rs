@@ -174,11 +174,6 @@ impl Job {
         history.into_iter().chain(guard.and_then(|guard| guard.join_key.as_deref()).map(join_turn))
     }
 
-    /// Tells it from other messages in an XOR join.
-    pub fn contender(&self) -> String {
-        format!("{}\n{}", self.part.origin.source, message_key(&self.part.message))
-    }
-
     pub fn detection(&self) -> Option<&Detection> {
         self.guard.as_ref().filter(|guard| guard.detects)?.plan.detection.as_ref()
     }
@@ -202,6 +197,11 @@ impl Job {
 }
 
 impl JobPart {
+    /// Tells it from other messages in an XOR join.
+    pub fn contender(&self) -> String {
+        format!("{}\n{}", self.origin.source, message_key(&self.message))
+    }
+
     pub fn dead_letter(&self, cause: &Cause) -> Message {
         let mut letter = self.message.clone();
         cause.stamp(&mut letter, Some(&self.origin), time::now_millis());
