@@ -9,6 +9,8 @@ use std::sync::LazyLock;
 
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
+pub use crate::message::Message;
+
 tonic::include_proto!("triggerd.v1");
 
 /// The encoded `FileDescriptorSet` of the API, with its comments.

@@ -5,7 +5,7 @@ use std::{borrow::Cow, cmp::Ordering, sync::Arc};
 use chrono::{DateTime, FixedOffset, TimeDelta};
 
 use super::json::{Container, Json};
-use crate::message::{self, Message};
+use crate::message::{Message, Scalar};
 
 pub const MAX_STEPS: usize = 4_000_000;
 /// So an evaluation allocates at most 16 MB.
@@ -109,18 +109,17 @@ impl<'a> From<&'a str> for Value<'a> {
     }
 }
 
-impl<'a> From<&'a message::Value> for Value<'a> {
-    fn from(property: &'a message::Value) -> Self {
-        use message::Value::*;
+impl<'a> From<Scalar<'a>> for Value<'a> {
+    fn from(property: Scalar<'a>) -> Self {
         match property {
-            StringValue(text) => text.as_str().into(),
-            BoolValue(truth) => Self::Bool(*truth),
-            IntValue(n) | ByteValue(n) | ShortValue(n) => Self::Int((*n).into()),
-            LongValue(n) => Self::Int(*n),
-            DoubleValue(n) => Self::Double(*n),
+            Scalar::Text(text) => text.into(),
+            Scalar::Bool(truth) => Self::Bool(truth),
+            Scalar::Int(n) | Scalar::Byte(n) | Scalar::Short(n) => Self::Int(n.into()),
+            Scalar::Long(n) => Self::Int(n),
+            Scalar::Double(n) => Self::Double(n),
             // By way of its digits, so that a float of 0.1 equals the literal 0.1.
-            FloatValue(n) => Self::Double(n.to_string().parse().unwrap_or(f64::NAN)),
-            BytesValue(bytes) => Self::Bytes(Cow::Borrowed(bytes)),
+            Scalar::Float(n) => Self::Double(n.to_string().parse().unwrap_or(f64::NAN)),
+            Scalar::Bytes(bytes) => Self::Bytes(Cow::Borrowed(bytes)),
         }
     }
 }
@@ -204,9 +203,7 @@ impl<'a> Value<'a> {
             Self::Map(entries) => Box::new(entries.iter().map(|[key, _]| key.clone())),
             Self::Array(json, array) => Box::new(json.children(*array)),
             Self::Object(json, object) => Box::new(json.children(*object).step_by(2)),
-            Self::Properties(message) => {
-                Box::new(message.properties.keys().map(|name| name.as_str().into()))
-            }
+            Self::Properties(message) => Box::new(message.properties.names().map(Self::from)),
             _ => return Err(Stop::Undefined),
         })
     }

@@ -4,7 +4,7 @@ use prost::Message as _;
 use prost_types::Timestamp;
 
 use crate::{
-    message::{Destination, Manifest, Message, RESERVED_PREFIX, Value, time},
+    message::{Destination, Manifest, Message, RESERVED_PREFIX, Scalar, Value, time},
     proto,
     provider::{Received, Tag},
     telemetry::TraceContext,
@@ -64,10 +64,11 @@ impl Label {
 
     /// Without one, the label names no destination, so the far side refuses the message.
     pub fn detach(message: &mut Message) -> Self {
-        let label = match message.properties.remove(PROPERTY).and_then(|value| value.kind) {
-            Some(Value::BytesValue(bytes)) => Self::decode(bytes).unwrap_or_default(),
+        let label = match message.properties.get(PROPERTY) {
+            Some(Scalar::Bytes(bytes)) => Self::decode(bytes).unwrap_or_default(),
             _ => Self::default(),
         };
+        message.properties.remove(PROPERTY);
         (message.priority, message.delivery_time) = (label.priority, label.delivery_time);
         label
     }
@@ -115,20 +116,20 @@ pub fn body_size(message: &Message) -> u64 {
 /// and the type. A trace context is left out, since the server may have added it.
 pub fn size(message: &Message) -> u64 {
     let own = message.properties.iter().filter(|(name, _)| !name.starts_with(RESERVED_PREFIX));
-    let properties = own.map(|(name, value)| name.len() + value.kind.as_ref().map_or(0, width));
+    let properties = own.map(|(name, value)| name.len() + width(value));
     let headers = message.correlation_id.len() + message.r#type.len();
     let trace = TraceContext::of(message).into_iter().flat_map(TraceContext::fields);
     let trace: usize = trace.map(|(name, value)| name.len() + value.len()).sum();
     body_size(message) + (headers + properties.sum::<usize>() - trace) as u64
 }
 
-fn width(value: &Value) -> usize {
+fn width(value: Scalar) -> usize {
     match value {
-        Value::StringValue(text) => text.len(),
-        Value::BytesValue(bytes) => bytes.len(),
-        Value::BoolValue(_) | Value::ByteValue(_) => 1,
-        Value::ShortValue(_) => 2,
-        Value::IntValue(_) | Value::FloatValue(_) => 4,
-        Value::LongValue(_) | Value::DoubleValue(_) => 8,
+        Scalar::Text(text) => text.len(),
+        Scalar::Bytes(bytes) => bytes.len(),
+        Scalar::Bool(_) | Scalar::Byte(_) => 1,
+        Scalar::Short(_) => 2,
+        Scalar::Int(_) | Scalar::Float(_) => 4,
+        Scalar::Long(_) | Scalar::Double(_) => 8,
     }
 }

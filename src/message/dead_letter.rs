@@ -1,6 +1,6 @@
 //! What a dead letter gains and loses, and the queues that take it.
 
-use super::{Destination, Message, Value, time};
+use super::{Destination, Message, Scalar, Value, time};
 use crate::{
     error::clip,
     proto::{DeadLetter, DeadLetterReason},
@@ -92,7 +92,7 @@ pub fn unstamp(message: &mut Message) -> DeadLetter {
         error: text(ERROR),
         origin: text(ORIGIN),
         dead_time: match message.property(TIME) {
-            Some(&Value::LongValue(millis)) => Some(time::timestamp(millis)),
+            Some(Scalar::Long(millis)) => Some(time::timestamp(millis)),
             _ => None,
         },
         ..Default::default()

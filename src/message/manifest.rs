@@ -1,6 +1,6 @@
 use prost::Message as _;
 
-use super::{Message, Value};
+use super::{Message, Scalar, Value};
 
 pub(super) const PROPERTY: &str = "triggerd_body";
 
@@ -32,7 +32,7 @@ impl Manifest {
     /// message never passes for one with an empty body.
     pub fn of(message: &Message) -> Option<Self> {
         Some(match message.property(PROPERTY)? {
-            Value::BytesValue(bytes) => Self::decode(bytes.clone()).unwrap_or_default(),
+            Scalar::Bytes(bytes) => Self::decode(bytes).unwrap_or_default(),
             _ => Self::default(),
         })
     }

@@ -6,7 +6,12 @@ mod id;
 mod manifest;
 mod name;
 mod prepare;
+mod properties;
+mod scalar;
+#[cfg(test)]
+mod tests;
 pub mod time;
+mod wire;
 
 use prost::Message as _;
 
@@ -16,9 +21,12 @@ pub use self::{
     manifest::Manifest,
     name::{check_name, check_subscription_name},
     prepare::prepare,
+    properties::Properties,
+    scalar::Scalar,
+    wire::Message,
 };
-use crate::proto::{Delivery, PropertyValue};
-pub use crate::proto::{Message, property_value::Kind as Value};
+use crate::proto::Delivery;
+pub use crate::proto::property_value::Kind as Value;
 
 /// Properties whose names start with this are the server's own.
 pub const RESERVED_PREFIX: &str = "triggerd_";
@@ -56,25 +64,24 @@ impl Message {
         self.encoded_len() - self.body.len()
     }
 
-    pub fn property(&self, name: &str) -> Option<&Value> {
-        self.properties.get(name)?.kind.as_ref()
+    pub fn property(&self, name: &str) -> Option<Scalar<'_>> {
+        self.properties.get(name)
     }
 
     pub fn text_property(&self, name: &str) -> Option<&str> {
         match self.property(name)? {
-            Value::StringValue(text) => Some(text),
+            Scalar::Text(text) => Some(text),
             _ => None,
         }
     }
 
     pub fn set_property(&mut self, name: &str, value: Value) {
-        let value = PropertyValue { kind: Some(value) };
-        self.properties.insert(name.to_owned(), value);
+        self.properties.set(name, value);
     }
 
     /// Takes off the server's own properties, which mean nothing where the message goes next.
     pub fn remove_reserved(&mut self) {
-        self.properties.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
+        self.properties.remove_starting_with(RESERVED_PREFIX);
     }
 
     /// When it was sent or, if that is later, became due; in milliseconds since 1970.
@@ -84,7 +91,7 @@ impl Message {
 
     /// Whether the body is too large to go into a response.
     pub fn needs_stream(&self) -> bool {
-        self.body.len() > MAX_INLINE_BODY || self.properties.contains_key(manifest::PROPERTY)
+        self.body.len() > MAX_INLINE_BODY || self.property(manifest::PROPERTY).is_some()
     }
 
     /// What a client sees of this message: no manifest, and no body if it needs a stream or

@@ -1,7 +1,7 @@
 use prost_types::Timestamp;
 
 use super::{
-    Destination, MAX_HEADER_BYTES, MAX_SENT_BODY, Message, RESERVED_PREFIX, Value, new_message_id,
+    Destination, MAX_HEADER_BYTES, MAX_SENT_BODY, Message, RESERVED_PREFIX, Scalar, new_message_id,
     time::SECONDS,
 };
 use crate::{
@@ -16,8 +16,8 @@ const MAX_PRIORITY: u32 = 9;
 pub fn prepare(message: &mut Message, now: Timestamp) -> Result<()> {
     check_sizes(message)?;
     check_headers(message)?;
-    for (name, value) in &message.properties {
-        check_property(name, value.kind.as_ref())
+    for (name, value) in message.properties.as_given() {
+        check_property(name, value)
             .map_err(|fault| Error::invalid(&format!("properties[{}]", quote(name)), fault))?;
     }
     if message.id.is_empty() {
@@ -77,17 +77,17 @@ fn check_headers(message: &Message) -> Result<()> {
     Ok(())
 }
 
-fn check_property(name: &str, value: Option<&Value>) -> Result<(), &'static str> {
+fn check_property(name: &str, value: Option<Scalar>) -> Result<(), &'static str> {
     match value {
         _ if name.is_empty() => Err("give the property a name"),
         _ if name.starts_with(RESERVED_PREFIX) => {
             Err("names that start with triggerd_ are the server's; remove or rename it")
         }
         None => Err("give the property a value of one kind"),
-        Some(&Value::ByteValue(n)) if i8::try_from(n).is_err() => {
+        Some(Scalar::Byte(n)) if i8::try_from(n).is_err() => {
             Err("a byte is -128 to 127; use a wider kind")
         }
-        Some(&Value::ShortValue(n)) if i16::try_from(n).is_err() => {
+        Some(Scalar::Short(n)) if i16::try_from(n).is_err() => {
             Err("a short is -32768 to 32767; use a wider kind")
         }
         Some(_) => Ok(()),

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::parser::Expr;
 use crate::{
-    message::{DEFAULT_PRIORITY, Message, Value, time},
+    message::{DEFAULT_PRIORITY, Message, Scalar, time},
     proto::DeliveryMode,
 };
 
@@ -139,15 +139,13 @@ fn look_up<'a>(name: &str, message: &'a Message) -> Operand<'a> {
         }),
         _ => match message.property(name) {
             None => Operand::Null,
-            Some(Value::StringValue(text)) => Operand::Text(text),
-            Some(&Value::BoolValue(truth)) => Operand::Truth(truth),
-            Some(&(Value::ByteValue(n) | Value::ShortValue(n) | Value::IntValue(n))) => {
-                Operand::Exact(n.into())
-            }
-            Some(&Value::LongValue(n)) => Operand::Exact(n),
-            Some(&Value::FloatValue(n)) => Operand::Approximate(n.into()),
-            Some(&Value::DoubleValue(n)) => Operand::Approximate(n),
-            Some(Value::BytesValue(_)) => Operand::Binary,
+            Some(Scalar::Text(text)) => Operand::Text(text),
+            Some(Scalar::Bool(truth)) => Operand::Truth(truth),
+            Some(Scalar::Byte(n) | Scalar::Short(n) | Scalar::Int(n)) => Operand::Exact(n.into()),
+            Some(Scalar::Long(n)) => Operand::Exact(n),
+            Some(Scalar::Float(n)) => Operand::Approximate(n.into()),
+            Some(Scalar::Double(n)) => Operand::Approximate(n),
+            Some(Scalar::Bytes(_)) => Operand::Binary,
         },
     }
 }

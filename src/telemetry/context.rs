@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderValue};
 use opentelemetry::trace::{SpanContext, SpanId, TraceFlags, TraceId};
 
 use crate::{
-    message::{Message, Value},
+    message::{Message, Scalar, Value},
     proto::Invocation,
 };
 
@@ -49,8 +49,8 @@ impl<'a> TraceContext<&'a str> {
     pub fn of(message: &'a Message) -> Option<Self> {
         // A native program's header may arrive without a type.
         let text = |name| match message.property(name)? {
-            Value::StringValue(text) => Some(text.as_str()),
-            Value::BytesValue(bytes) => str::from_utf8(bytes).ok(),
+            Scalar::Text(text) => Some(text),
+            Scalar::Bytes(bytes) => str::from_utf8(bytes).ok(),
             _ => None,
         };
         Self::new(text(TRACEPARENT)?, text(TRACESTATE).unwrap_or_default())

@@ -2,10 +2,12 @@
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+
 use crate::{
     body::Key,
     error::{Error, Result},
-    message::{Message, Value, check_name, time},
+    message::{Message, Scalar, check_name, time},
     proto::{AckMode, DuplicateDetection},
     state::Mark,
 };
@@ -74,13 +76,13 @@ pub fn message_key(message: &Message) -> Cow<'_, str> {
 /// A property as a key, so that the integer 7 and the text "7" agree. An empty one is none.
 pub fn property_key<'a>(message: &'a Message, name: &str) -> Option<Cow<'a, str>> {
     let key: Cow<str> = match message.property(name)? {
-        Value::StringValue(text) => text.into(),
-        Value::ByteValue(n) | Value::ShortValue(n) | Value::IntValue(n) => n.to_string().into(),
-        Value::LongValue(n) => n.to_string().into(),
-        Value::FloatValue(n) => n.to_string().into(),
-        Value::DoubleValue(n) => n.to_string().into(),
-        Value::BoolValue(truth) => truth.to_string().into(),
-        Value::BytesValue(bytes) => format!("{bytes:x}").into(),
+        Scalar::Text(text) => text.into(),
+        Scalar::Byte(n) | Scalar::Short(n) | Scalar::Int(n) => n.to_string().into(),
+        Scalar::Long(n) => n.to_string().into(),
+        Scalar::Float(n) => n.to_string().into(),
+        Scalar::Double(n) => n.to_string().into(),
+        Scalar::Bool(truth) => truth.to_string().into(),
+        Scalar::Bytes(bytes) => format!("{:x}", Bytes::copy_from_slice(bytes)).into(),
     };
     Some(key).filter(|key| !key.is_empty())
 }

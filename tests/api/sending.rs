@@ -60,7 +60,7 @@ async fn headers_and_typed_properties_survive_a_crash_and_a_dead_letter() {
     let stamps = ["reason", "error", "origin"].map(|key| text(&letter, &format!("triggerd_{key}")));
     assert_eq!(stamps, ["REJECTED", "no stock", "q"]);
     let mut kept = letter.message.unwrap();
-    kept.properties.retain(|name, _| !name.starts_with("triggerd_"));
+    kept.properties.remove_starting_with("triggerd_");
     assert_eq!(kept, Message { expire_time: None, ..sent });
     assert_eq!(server.depth("q").await, 0);
 }

@@ -58,7 +58,7 @@ async fn odd_files_arrive_intact_and_oldest_first() {
     files.consume("c", "*.csv").await;
     let taken = files.take("c", 3).await;
     assert_eq!(names(&taken), ["z é.csv", "m\u{fffd}.csv", "a.csv"]);
-    let property = |name| headers(&taken[1]).property(name).cloned().unwrap();
+    let property = |name| headers(&taken[1]).property(name).map(Value::from).unwrap();
     assert_eq!(property("file_name_bytes"), Value::BytesValue(all[1].0.into()));
     assert_eq!(property("file_size"), Value::LongValue(2));
     assert_eq!(property("file_modified"), Value::LongValue(2000));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tonic::Code;
 use triggerd::{
-    message::{Value, time},
+    message::{Scalar, time},
     proto::*,
 };
 
@@ -22,7 +22,7 @@ async fn ticking() -> (Rig, Worker) {
 /// Its number, and how many were missed before it.
 fn tick(invocation: &Invocation) -> (i64, i64) {
     let message = invocation.deliveries[0].message.as_ref().unwrap();
-    let Some(&Value::LongValue(missed)) = message.property("missed") else { panic!("{message:?}") };
+    let Some(Scalar::Long(missed)) = message.property("missed") else { panic!("{message:?}") };
     (time::millis(&message.send_time.unwrap()) / 50, missed)
 }
 

@@ -7,7 +7,7 @@ use tokio::{
     net::TcpStream,
     time::timeout,
 };
-use triggerd::{message::Value, proto::*};
+use triggerd::{message::Scalar, proto::*};
 
 use crate::{configuration::complaint, harness::*, trigger_rig::*};
 
@@ -74,7 +74,7 @@ fn contents(messages: &[Message]) -> Vec<&[u8]> {
 }
 
 fn flags(messages: &[Message], name: &str) -> Vec<bool> {
-    messages.iter().map(|one| one.property(name) == Some(&Value::BoolValue(true))).collect()
+    messages.iter().map(|one| one.property(name) == Some(Scalar::Bool(true))).collect()
 }
 
 fn framed(bodies: &[&[u8]]) -> Vec<u8> {

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use triggerd::{message::Value, proto::*};
+use triggerd::{message::Scalar, proto::*};
 
 use crate::{
     configuration::complaint,
@@ -40,7 +40,7 @@ async fn odd_and_overlong_lines_arrive_whole() {
     let taken = files.take("c", 6).await;
     let found: Vec<_> = taken.iter().map(|delivery| &headers(delivery).body[..]).collect();
     assert_eq!(found, [&b"crlf"[..], b"", b"\xff\xfe", &long[..1024], &long[1024..], b"unended"]);
-    let partial = |d: &Delivery| headers(d).property("partial") == Some(&Value::BoolValue(true));
+    let partial = |d: &Delivery| headers(d).property("partial") == Some(Scalar::Bool(true));
     assert_eq!(
         taken.iter().map(partial).collect::<Vec<_>>(),
         [false, false, false, true, false, false]

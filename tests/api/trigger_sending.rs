@@ -140,7 +140,7 @@ async fn a_dead_letter_is_sent_on_without_the_servers_properties() {
     rig.create_trigger(Trigger { rules: vec![send_to("", "out")], ..mover }).await.unwrap();
     rig.send("in", [with_text(message(1), "own", "kept")]).await;
     let moved = arrived(&rig, 1).await.remove(0).message.unwrap();
-    assert_eq!(moved.properties.keys().collect::<Vec<_>>(), ["own"]);
+    assert_eq!(moved.properties.names().collect::<Vec<_>>(), ["own"]);
 }
 
 #[tokio::test]

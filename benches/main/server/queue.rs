@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Instant};
 use anyhow::{Context, Result, ensure};
 use tonic::transport::Channel;
 use triggerd::proto::{
-    Delivery, ListenRequest, Message, PropertyValue, PublishRequest,
+    Delivery, ListenRequest, Message, PublishRequest,
     consumer_service_client::ConsumerServiceClient, producer_service_client::ProducerServiceClient,
     property_value::Kind,
 };
@@ -64,21 +64,17 @@ impl Load {
 
     fn message(&self, id: u64) -> Message {
         let mut message = Message { body: sized_body(id, self.body_bytes), ..Default::default() };
-        let text = |text| PropertyValue { kind: Some(Kind::StringValue(text)) };
+        let text = Kind::StringValue;
         match self.headers {
             Headers::None => {}
             Headers::Id => message.id = message_id(id),
             Headers::Json => message.content_type = "application/json".into(),
-            Headers::Region(region) => {
-                message.properties.insert("region".into(), text(region.into()));
-            }
-            Headers::Key(name) => {
-                message.properties.insert(name.into(), text(scattered_uuid(id)));
-            }
+            Headers::Region(region) => message.set_property("region", text(region.into())),
+            Headers::Key(name) => message.set_property(name, text(scattered_uuid(id))),
             Headers::Properties(count) => {
                 let value = |index: u32| match index % 2 {
                     0 => text(message_id(id)),
-                    _ => PropertyValue { kind: Some(Kind::LongValue(id as i64)) },
+                    _ => Kind::LongValue(id as i64),
                 };
                 let name = |index| ["field", itoa::Buffer::new().format(index)].concat();
                 message.properties = (0..count).map(|index| (name(index), value(index))).collect();

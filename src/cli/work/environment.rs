@@ -7,7 +7,7 @@ use prost_types::Timestamp;
 
 use crate::{
     error::clip,
-    message::{DEFAULT_PRIORITY, Message, Value},
+    message::{DEFAULT_PRIORITY, Message, Scalar},
     proto::{Delivery, Invocation, InvocationKind},
 };
 
@@ -53,9 +53,9 @@ pub fn variables(invocation: &Invocation) -> BTreeMap<String, String> {
     // Also when empty, or the command would take the worker's own for its message's.
     let trace = [("TRACEPARENT", &invocation.traceparent), ("TRACESTATE", &invocation.tracestate)];
     let trace = trace.map(|(name, value)| (name.to_owned(), value.clone()));
-    let properties = message.properties.iter().filter_map(|(name, value)| {
+    let properties = message.properties.iter().map(|(name, value)| {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        Some((format!("{PROPERTY_PREFIX}{name}"), text(value.kind.as_ref()?)))
+        (format!("{PROPERTY_PREFIX}{name}"), text(value))
     });
 
     let (mut variables, mut omitted) = (BTreeMap::new(), Vec::new());
@@ -73,21 +73,22 @@ pub fn variables(invocation: &Invocation) -> BTreeMap<String, String> {
     variables
 }
 
-fn text(value: &Value) -> String {
+fn text(value: Scalar) -> String {
     match value {
-        Value::StringValue(text) => text.clone(),
-        Value::BoolValue(truth) => truth.to_string(),
-        Value::ByteValue(n) | Value::ShortValue(n) | Value::IntValue(n) => n.to_string(),
-        Value::LongValue(n) => n.to_string(),
-        Value::FloatValue(n) => n.to_string(),
-        Value::DoubleValue(n) => n.to_string(),
-        Value::BytesValue(bytes) => BASE64_STANDARD.encode(bytes),
+        Scalar::Text(text) => text.to_owned(),
+        Scalar::Bool(truth) => truth.to_string(),
+        Scalar::Byte(n) | Scalar::Short(n) | Scalar::Int(n) => n.to_string(),
+        Scalar::Long(n) => n.to_string(),
+        Scalar::Float(n) => n.to_string(),
+        Scalar::Double(n) => n.to_string(),
+        Scalar::Bytes(bytes) => BASE64_STANDARD.encode(bytes),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::message::Value;
 
     #[test]
     fn what_an_environment_cannot_hold_is_empty_and_listed() {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     error::{Error, Reason, Result, clip},
-    message::{Message, Value},
+    message::{Message, Scalar},
     provider::remote::unavailable,
 };
 
@@ -69,7 +69,7 @@ impl Management {
             _ if cause.to_string().contains("markAsRollbackOnly") => bar("this user lacks it"),
             _ => failed(&cause.to_string()),
         })?;
-        if answer.property("_AMQ_OperationSucceeded") != Some(&Value::BoolValue(true)) {
+        if answer.property("_AMQ_OperationSucceeded") != Some(Scalar::Bool(true)) {
             return Err(failed(clip(&String::from_utf8_lossy(&answer.body), 400)));
         }
         let results: Vec<Json> = serde_json::from_slice(&answer.body).unwrap_or_default();

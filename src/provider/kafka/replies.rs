@@ -99,7 +99,7 @@ impl Replies {
         let full = replies.len() >= BATCH.count || weight >= BATCH.bytes;
         let tags = replies.iter().map(|reply| reply.tag).collect();
         for mut reply in replies {
-            let address = reply.message.properties.remove(ADDRESS).and_then(|value| value.kind);
+            let address = reply.message.properties.take(ADDRESS);
             if let Some(Value::StringValue(address)) = address
                 && let Some(inbox) = self.inboxes.lock().get(&address)
             {

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::topology::native_name;
 use crate::{
     error::{Error, Reason, Result, quote},
-    message::{Destination, Message, Value, time},
+    message::{Destination, Message, Scalar, Value, time},
     proto::{BodyKind, DeliveryMode},
     provider::remote::names,
 };
@@ -91,14 +91,13 @@ pub fn encode(message: &Message) -> Result<BasicProperties> {
     if mode == DeliveryMode::Persistent {
         put(DELIVERY_MODE, AMQPValue::LongInt(message.delivery_mode));
     }
-    for (name, value) in &message.properties {
-        let Some(value) = &value.kind else { continue };
-        match (name.as_str(), value) {
-            (CONTENT_ENCODING, Value::StringValue(text)) if fits(text) => {
-                native = native.with_content_encoding(text.as_str().into());
+    for (name, value) in message.properties.iter() {
+        match (name, value) {
+            (CONTENT_ENCODING, Scalar::Text(text)) if fits(text) => {
+                native = native.with_content_encoding(text.into());
             }
-            (APP_ID, Value::StringValue(text)) if fits(text) => {
-                native = native.with_app_id(text.as_str().into());
+            (APP_ID, Scalar::Text(text)) if fits(text) => {
+                native = native.with_app_id(text.into());
             }
             _ => {
                 let at = |error: Error| error.at(format!("properties[{}]", quote(name)));
@@ -236,19 +235,19 @@ fn property_name(header: &str) -> String {
     }
 }
 
-fn header_value(value: &Value) -> Result<AMQPValue> {
-    Ok(match *value {
-        Value::StringValue(ref value) => text(value),
-        Value::BytesValue(ref bytes) => AMQPValue::ByteArray(bytes.to_vec().into()),
-        Value::BoolValue(value) => AMQPValue::Boolean(value),
-        Value::ByteValue(value) => AMQPValue::ShortShortInt(value as i8),
-        Value::ShortValue(value) => AMQPValue::ShortInt(value as i16),
-        Value::IntValue(value) => AMQPValue::LongInt(value),
-        Value::LongValue(value) => AMQPValue::LongLongInt(value),
-        Value::FloatValue(value) if value.is_finite() => AMQPValue::Float(value),
-        Value::DoubleValue(value) if value.is_finite() => AMQPValue::Double(value),
+fn header_value(value: Scalar) -> Result<AMQPValue> {
+    Ok(match value {
+        Scalar::Text(value) => text(value),
+        Scalar::Bytes(bytes) => AMQPValue::ByteArray(bytes.to_vec().into()),
+        Scalar::Bool(value) => AMQPValue::Boolean(value),
+        Scalar::Byte(value) => AMQPValue::ShortShortInt(value as i8),
+        Scalar::Short(value) => AMQPValue::ShortInt(value as i16),
+        Scalar::Int(value) => AMQPValue::LongInt(value),
+        Scalar::Long(value) => AMQPValue::LongLongInt(value),
+        Scalar::Float(value) if value.is_finite() => AMQPValue::Float(value),
+        Scalar::Double(value) if value.is_finite() => AMQPValue::Double(value),
         // The broker would end the connection.
-        Value::FloatValue(_) | Value::DoubleValue(_) => {
+        Scalar::Float(_) | Scalar::Double(_) => {
             return Err(Reason::Unsupported.because("RabbitMQ carries only finite numbers"));
         }
     })

@@ -164,7 +164,7 @@ fn binary_short_strings_are_percent_encoded() {
     let properties = parsed(&[0x24, 0, 0, 0, 0, 4, 1, 0xfe, b't', 1, 3, b'a', 0xff, b'%']);
     let message = codec::decode(&properties, Default::default());
     assert_eq!(message.correlation_id, "a%FF%25");
-    assert_eq!(message.property("%FE"), Some(&Value::BoolValue(true)));
+    assert_eq!(message.property("%FE"), Some(crate::message::Scalar::Bool(true)));
 }
 
 #[test]
@@ -183,8 +183,8 @@ fn a_renewed_message_goes_nowhere_else_and_keeps_its_count() {
     let native = BasicProperties::default().with_headers(headers.into()).with_user_id("u".into());
     let copy = codec::renewed(&native.with_app_id("shop".into()), 7);
     assert_eq!((codec::earlier_deliveries(&copy), copy.user_id()), (7, &None));
-    let names = codec::decode(&copy, Default::default()).properties.into_keys();
-    assert_eq!(Vec::from_iter(names), ["a", "amqp_app_id", "amqp_user_id"]);
+    let properties = codec::decode(&copy, Default::default()).properties;
+    assert_eq!(Vec::from_iter(properties.names()), ["a", "amqp_app_id", "amqp_user_id"]);
 }
 
 #[test]
@@ -222,7 +222,7 @@ fn fuzz_rabbitmq_headers() {
         };
         let again = codec::decode(&parsed(&written(&sent)), "".into());
         assert_eq!(again.id, foreign.id);
-        assert!(again.properties.keys().eq(foreign.properties.keys()));
+        assert!(again.properties.names().eq(foreign.properties.names()));
         !foreign.properties.is_empty()
     });
 }

@@ -5,7 +5,7 @@
 //! not plain strings. Binary values are in Base64. A name or string that the broker would not carry
 //! is percent-encoded, and listed too. A header that does not parse stays a string property.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt::Write, str::FromStr};
+use std::{borrow::Cow, fmt::Write, str::FromStr};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
@@ -14,10 +14,7 @@ use percent_encoding::{
 };
 use prost_types::Timestamp;
 
-use crate::{
-    message::{Message, Value, time},
-    proto::PropertyValue,
-};
+use crate::message::{Message, Properties, Scalar, Value, time};
 
 const OWN_PREFIX: &str = "triggerd-";
 const TYPES: &str = "triggerd-types";
@@ -61,11 +58,10 @@ impl Alphabet {
                 put(name, number.format(value));
             }
         }
-        for (name, value) in &m.properties {
-            let Some(value) = &value.kind else { continue };
+        for (name, value) in m.properties.iter() {
             let ((kind, text), header) = (self.show(value), self.header_of(name));
             put(&header, &text);
-            if kind != "string" || header != *name {
+            if kind != "string" || header != name {
                 let separator = if types.is_empty() { "" } else { "&" };
                 let _ = write!(types, "{separator}{}={kind}", escape(name));
             }
@@ -111,19 +107,18 @@ impl Alphabet {
         message
     }
 
-    fn restore_types(&self, properties: &mut BTreeMap<String, PropertyValue>, types: &str) {
+    fn restore_types(&self, properties: &mut Properties, types: &str) {
         // Put back only at the end, since one's name may be another's header.
         let mut restored = Vec::new();
         for (name, kind) in types.split('&').filter_map(|entry| entry.split_once('=')) {
             let name = unescape(name);
-            if let Some(mut value) = properties.remove(&*self.header_of(&name)) {
-                if let Some(Value::StringValue(text)) = &value.kind {
-                    value.kind = parse(kind, text).or(value.kind.clone());
-                }
-                restored.push((name.into_owned(), value));
+            if let Some(value) = properties.take(&self.header_of(&name)) {
+                let typed =
+                    if let Value::StringValue(text) = &value { parse(kind, text) } else { None };
+                restored.push((name, typed.unwrap_or(value)));
             }
         }
-        properties.extend(restored);
+        restored.into_iter().for_each(|(name, value)| properties.set(&name, value));
     }
 
     fn header_of<'a>(&self, name: &'a str) -> Cow<'a, str> {
@@ -141,19 +136,19 @@ impl Alphabet {
         (first + &escape(rest)).into()
     }
 
-    fn show<'a>(&self, value: &'a Value) -> (&'static str, Cow<'a, str>) {
+    fn show<'a>(&self, value: Scalar<'a>) -> (&'static str, Cow<'a, str>) {
         let shown = |value: &dyn ToString| Cow::Owned(value.to_string());
         match value {
-            Value::StringValue(text) if (self.takes_value)(text) => ("string", text.into()),
-            Value::StringValue(text) => ("escaped", escape(text)),
-            Value::BytesValue(bytes) => ("bytes", STANDARD.encode(bytes).into()),
-            Value::BoolValue(value) => ("bool", shown(value)),
-            Value::ByteValue(value) => ("byte", shown(value)),
-            Value::ShortValue(value) => ("short", shown(value)),
-            Value::IntValue(value) => ("int", shown(value)),
-            Value::LongValue(value) => ("long", shown(value)),
-            Value::FloatValue(value) => ("float", format!("{value:?}").into()),
-            Value::DoubleValue(value) => ("double", format!("{value:?}").into()),
+            Scalar::Text(text) if (self.takes_value)(text) => ("string", text.into()),
+            Scalar::Text(text) => ("escaped", escape(text)),
+            Scalar::Bytes(bytes) => ("bytes", STANDARD.encode(bytes).into()),
+            Scalar::Bool(value) => ("bool", shown(&value)),
+            Scalar::Byte(value) => ("byte", shown(&value)),
+            Scalar::Short(value) => ("short", shown(&value)),
+            Scalar::Int(value) => ("int", shown(&value)),
+            Scalar::Long(value) => ("long", shown(&value)),
+            Scalar::Float(value) => ("float", format!("{value:?}").into()),
+            Scalar::Double(value) => ("double", format!("{value:?}").into()),
         }
     }
 }

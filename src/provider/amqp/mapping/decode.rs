@@ -142,8 +142,8 @@ impl<'a> Sections<'a> {
             if name.strip_prefix(RESERVED_PREFIX).is_some_and(|own| own.starts_with(ORDER_PREFIX)) {
                 name.drain(..RESERVED_PREFIX.len());
             }
-            if let kind @ Some(_) = property_value(value) {
-                message.properties.insert(name, crate::proto::PropertyValue { kind });
+            if let Some(value) = property_value(value) {
+                message.set_property(&name, value);
             }
         }
         message

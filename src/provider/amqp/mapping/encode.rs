@@ -7,7 +7,7 @@ use prost_types::Timestamp;
 
 use super::{value::Item, *};
 use crate::{
-    message::{DUPLICATE_ID, Message, RESERVED_PREFIX, Value, time},
+    message::{DUPLICATE_ID, Message, RESERVED_PREFIX, Scalar, time},
     proto::DeliveryMode,
     provider::amqp::address::Address,
 };
@@ -106,26 +106,26 @@ fn write_application_properties(message: &Message, out: &mut Vec<u8>) {
     if message.properties.is_empty() {
         return;
     }
-    let names: Vec<Cow<str>> = (message.properties.keys())
-        .map(|name| match name.starts_with(ORDER_PREFIX) {
-            true => format!("{RESERVED_PREFIX}{name}").into(),
-            false if name == DUPLICATE_ID => BROKER_DUPLICATE_ID.into(),
-            false => name.into(),
-        })
-        .collect();
-    let pairs = names.iter().zip(message.properties.values()).filter_map(|(name, value)| {
-        let value = match value.kind.as_ref()? {
-            Value::StringValue(text) => Item::Text(text),
-            Value::BytesValue(bytes) => Item::Binary(bytes),
-            &Value::BoolValue(truth) => Item::Bool(truth),
-            &Value::ByteValue(n) => Item::Byte(n as i8),
-            &Value::ShortValue(n) => Item::Short(n as i16),
-            &Value::IntValue(n) => Item::Int(n),
-            &Value::LongValue(n) => Item::Long(n),
-            &Value::FloatValue(n) => Item::Float(n),
-            &Value::DoubleValue(n) => Item::Double(n),
+    let native_name = |name| match name {
+        DUPLICATE_ID => BROKER_DUPLICATE_ID.into(),
+        _ if name.starts_with(ORDER_PREFIX) => format!("{RESERVED_PREFIX}{name}").into(),
+        _ => Cow::from(name),
+    };
+    let named: Vec<_> =
+        message.properties.iter().map(|(name, value)| (native_name(name), value)).collect();
+    let pairs = named.iter().map(|(name, value)| {
+        let value = match *value {
+            Scalar::Text(text) => Item::Text(text),
+            Scalar::Bytes(bytes) => Item::Binary(bytes),
+            Scalar::Bool(truth) => Item::Bool(truth),
+            Scalar::Byte(n) => Item::Byte(n as i8),
+            Scalar::Short(n) => Item::Short(n as i16),
+            Scalar::Int(n) => Item::Int(n),
+            Scalar::Long(n) => Item::Long(n),
+            Scalar::Float(n) => Item::Float(n),
+            Scalar::Double(n) => Item::Double(n),
         };
-        Some((Item::Text(name), value))
+        (Item::Text(name), value)
     });
     Item::Map(pairs.collect()).write_as(APPLICATION_PROPERTIES, out);
 }

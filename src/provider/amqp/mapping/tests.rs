@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use super::{decode, encode};
 use crate::{
     message::{Message, Value, time},
-    proto::{BodyKind, PropertyValue},
+    proto::BodyKind,
     provider::amqp::{
         Dialect,
         address::{Address, Kind},
@@ -29,7 +29,6 @@ fn messages() -> impl Strategy<Value = Message> {
         any::<i64>().prop_map(Value::LongValue),
         any::<Vec<u8>>().prop_map(|bytes| Value::BytesValue(bytes.into())),
     ];
-    let value = value.prop_map(|value| PropertyValue { kind: Some(value) });
     let properties = prop::collection::btree_map("(_AMQ)?.{1,5}", value, 0..4);
     let instant = prop::option::of((1..1i64 << 44).prop_map(time::timestamp));
     let body = prop_oneof![
@@ -53,7 +52,7 @@ fn messages() -> impl Strategy<Value = Message> {
             send_time: instant,
             expire_time: instant,
             delivery_time: instant,
-            properties,
+            properties: properties.into_iter().collect(),
             body: body.into(),
         }
     })

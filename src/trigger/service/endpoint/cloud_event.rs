@@ -5,7 +5,7 @@ use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode
 use serde_json::{Map, Value as Json, json};
 
 use crate::{
-    message::{Message, Value},
+    message::{Message, Scalar},
     proto::{Delivery, Invocation, InvocationKind},
     telemetry::TraceContext,
 };
@@ -78,17 +78,17 @@ impl Attributes {
 
 /// One JSON object, since an attribute's name cannot hold most property names.
 fn properties(message: &Message) -> String {
-    let typed = message.properties.iter().filter_map(|(name, value)| {
-        let value = match value.kind.as_ref()? {
-            Value::StringValue(text) => json!(text),
-            Value::BoolValue(truth) => json!(truth),
-            Value::ByteValue(n) | Value::ShortValue(n) | Value::IntValue(n) => json!(n),
-            Value::LongValue(n) => json!(n),
-            Value::FloatValue(n) => json!(n),
-            Value::DoubleValue(n) => json!(n),
-            Value::BytesValue(bytes) => json!(BASE64_STANDARD.encode(bytes)),
+    let typed = message.properties.iter().map(|(name, value)| {
+        let value = match value {
+            Scalar::Text(text) => json!(text),
+            Scalar::Bool(truth) => json!(truth),
+            Scalar::Byte(n) | Scalar::Short(n) | Scalar::Int(n) => json!(n),
+            Scalar::Long(n) => json!(n),
+            Scalar::Float(n) => json!(n),
+            Scalar::Double(n) => json!(n),
+            Scalar::Bytes(bytes) => json!(BASE64_STANDARD.encode(bytes)),
         };
-        Some((name.clone(), value))
+        (name.to_owned(), value)
     });
     let object: Map<_, _> = typed.collect();
     if object.is_empty() { String::new() } else { Json::Object(object).to_string() }

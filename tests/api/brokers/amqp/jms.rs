@@ -86,7 +86,7 @@ async fn a_java_client_exchanges_text_bytes_and_map_messages_with_a_trigger() {
             ..Message::default()
         };
         for (name, value) in &typed {
-            assert_eq!(request.property(name), Some(value));
+            assert_eq!(request.property(name).map(Value::from).as_ref(), Some(value));
             answer.set_property(name, value.clone());
         }
         answer.set_property("anInt", Value::IntValue(1));

@@ -76,7 +76,10 @@ async fn odd_foreign_messages_arrive_and_survive_as_dead_letters() {
         (odd.delivery_mode(), odd.send_time),
         (DeliveryMode::NonPersistent, Some(time::timestamp(5)))
     );
-    assert_eq!((odd.property("unsigned"), odd.properties.len()), (Some(&Value::LongValue(3)), 2));
+    assert_eq!(
+        (odd.property("unsigned"), odd.properties.len()),
+        (Some(triggerd::message::Scalar::Long(3)), 2)
+    );
     let by_id = selecting(&dead, &format!("JMSMessageID = '{}'", odd.id));
     for mut letter in taken.clone() {
         Cause::expired().stamp(&mut letter, None, 1);

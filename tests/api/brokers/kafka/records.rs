@@ -77,7 +77,7 @@ async fn odd_native_records_arrive_with_stable_ids_and_survive_as_dead_letters()
     assert_eq!((&*odd.group_id, &*odd.content_type), ("customer", "a/b"));
     let texts = ["null", "", "triggerd-priority"].map(|name| odd.text_property(name).unwrap());
     assert_eq!(texts, ["", "nameless", "high"]);
-    assert_eq!(odd.property("binary"), Some(&Value::BytesValue(vec![0, 255].into())));
+    assert_eq!(odd.property("binary"), Some(triggerd::message::Scalar::Bytes(&[0, 255])));
     assert_eq!((&*tombstone.group_id, tombstone.body.len()), ("AAAA/w==", 0));
     assert_eq!(tombstone.id, format!("{}:0:1:1234", rig.name));
     assert!(messages[2..].iter().all(|message| message.body == [b'z'; 999][..]));

@@ -114,7 +114,7 @@ async fn headers_that_the_library_cannot_parse_wedge_nothing() {
     let taken = rig.subscribe(&dead).await.fetch(PLENTY).await.unwrap();
     assert_eq!(numbers(&taken), [0, 1, 2, 3]);
     let latin = Value::BytesValue(b"Z\xfcrich".to_vec().into());
-    assert_eq!(taken[1].message.property("city"), Some(&latin));
+    assert_eq!(taken[1].message.property("city").map(Value::from), Some(latin));
     assert_eq!(taken[2].message.text_property("größe"), Some("5"));
 }
 
