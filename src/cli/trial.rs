@@ -83,7 +83,7 @@ pub async fn run(target: &Target, Args { output, command }: Args) -> Result<()> 
         Command::Filter { filter, sample } => {
             let (message, from) = sample.read()?;
             let from = from.unwrap_or(Destination::queue(""));
-            let holds = holds(&filter, &Subject::new(&message, &from))?;
+            let holds = holds(&filter, &message, &from)?;
             holds.map_err(|cause| format!("{cause}; a trigger would keep it as a dead letter"))?
         }
         Command::Trigger { name, files, sample } => {
@@ -104,8 +104,10 @@ fn selects(selector: &str, message: &Message) -> Result<bool> {
 }
 
 /// The inner error is why the filter cannot tell.
-fn holds(filter: &str, subject: &Subject) -> Result<Result<bool, String>> {
-    Ok(Filter::compile(filter)?.map_or(Ok(true), |filter| filter.holds(subject)))
+fn holds(filter: &str, message: &Message, from: &Destination) -> Result<Result<bool, String>> {
+    let filter = Filter::compile(filter)?;
+    let fields = Filter::fields_of(&filter);
+    Ok(filter.map_or(Ok(true), |filter| filter.holds(&Subject::new(message, from, &fields))))
 }
 
 async fn find(target: &Target, name: Option<String>, paths: &[PathBuf]) -> Result<Trigger> {
@@ -163,11 +165,16 @@ fn route(trigger: &Trigger, message: &Message, sent_to: Option<Destination>) -> 
         let (name, condition) = (source.destination.clone(), source.selector.clone());
         route.steps.push(Check { step, name, condition, result: result.into() });
     }
-    let subject = taken_from.as_ref().map(|from| Subject::new(message, from));
+    let compile = |(index, rule): (_, &RoutingRule)| {
+        Filter::compile(&rule.filter).map_err(|error| error.at(format!("rules[{index}]")))
+    };
+    let filters: Vec<_> =
+        trigger.rules.iter().enumerate().map(compile).collect::<Result<_, _>>()?;
+    let fields = Filter::fields_of(filters.iter().flatten());
+    let subject = taken_from.as_ref().map(|from| Subject::new(message, from, &fields));
     let mut outcome = subject.is_none().then(|| "no source takes it".to_owned());
-    for (index, rule) in trigger.rules.iter().enumerate() {
+    for (index, (rule, filter)) in trigger.rules.iter().zip(filters).enumerate() {
         let (step, name) = (format!("rules[{index}]"), leads_to(rule));
-        let filter = Filter::compile(&rule.filter).map_err(|error| error.at(&step))?;
         let reached = subject.as_ref().filter(|_| outcome.is_none());
         let result = match reached.map(|s| filter.map_or(Ok(true), |filter| filter.holds(s))) {
             None => "not reached",

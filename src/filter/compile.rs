@@ -11,6 +11,7 @@ use cel::{
 };
 
 use super::{
+    Fields, Filter,
     library::{self, Function},
     node::{BodyUse, Fold, Loop, Node},
     operators::{Arithmetic, Operator},
@@ -33,7 +34,7 @@ const PATTERN_SIZES: [usize; 4] = [16 << 10, 128 << 10, 512 << 10, PATTERN_BYTES
 const PARSER_STACK: usize = 64 << 20;
 
 /// Also returns the bytes that its regular expressions take at most.
-pub fn compile(text: &str) -> Result<(Node, usize)> {
+pub fn compile(text: &str) -> Result<Filter> {
     if text.len() > MAX_BYTES {
         return Err(over_limit(format!("is longer than {MAX_BYTES} bytes")));
     }
@@ -41,9 +42,14 @@ pub fn compile(text: &str) -> Result<(Node, usize)> {
         let parser =
             PrattParser::new().max_recursion_depth(MAX_DEPTH).enable_ident_escape_syntax(true);
         let tree = parser.parse(text).map_err(syntax_error)?;
-        let mut lowering =
-            Lowering { text, locals: Vec::new(), depth: 0, patterns: 0, pattern_bytes: 0 };
-        lowering.condition(&tree).map(|root| (root, lowering.pattern_bytes))
+        let mut lowering = Lowering { text, ..Lowering::default() };
+        let root = lowering.condition(&tree)?;
+        let Lowering { pattern_bytes, body_uses, body_fields, .. } = lowering;
+        let fields = match body_uses == body_fields.len() {
+            true => Fields::Only(body_fields.into_iter().collect()),
+            false => Fields::All,
+        };
+        Ok(Filter { root, fields, pattern_bytes })
     };
     thread::scope(|scope| {
         let parser =
@@ -137,12 +143,16 @@ fn arguments(tree: &IdedExpr) -> &[IdedExpr] {
     if let Expr::Call(call) = &tree.expr { &call.args } else { &[] }
 }
 
+#[derive(Default)]
 struct Lowering<'a> {
     text: &'a str,
     locals: Vec<&'a str>,
     depth: u16,
     patterns: usize,
     pattern_bytes: usize,
+    body_uses: usize,
+    /// A name for each use that only selects that field, or tests for it.
+    body_fields: Vec<String>,
 }
 
 impl<'a> Lowering<'a> {
@@ -205,12 +215,15 @@ impl<'a> Lowering<'a> {
         trees.into_iter().map(|tree| self.lower(tree)).collect()
     }
 
-    fn variable(&self, name: &str) -> Result<Node> {
+    fn variable(&mut self, name: &str) -> Result<Node> {
         if let Some(depth) = self.locals.iter().rposition(|local| *local == name) {
             return Ok(Node::Local(depth));
         }
         let node = match name {
-            "body" => Some(Node::Body(BodyUse::Whole)),
+            "body" => {
+                self.body_uses += 1;
+                Some(Node::Body(BodyUse::Whole))
+            }
             "text" => Some(Node::Text),
             "properties" => Some(Node::Properties),
             "headers" => Some(Node::Headers),
@@ -285,6 +298,12 @@ impl<'a> Lowering<'a> {
     }
 
     fn binary(&mut self, operator: Operator, mut left: Node, mut right: Node) -> Result<Node> {
+        if let (Operator::Index, Node::Body(_), Node::Constant(Value::String(name)))
+        | (Operator::In, Node::Constant(Value::String(name)), Node::Body(_)) =
+            (operator, &left, &right)
+        {
+            self.body_fields.push(name.to_string());
+        }
         match (operator, &left, &right) {
             (Operator::Index, Node::Headers, Node::Constant(Value::String(name))) => {
                 return self.header(name).map(Node::Header);

@@ -2,12 +2,22 @@
 
 use std::{fmt, iter};
 
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use rustc_hash::FxHashSet;
+use serde::de::{
+    self, DeserializeSeed, Deserializer as _, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 
 use super::value::Value;
 
 /// Values and keys together. Only a body with less than three bytes to each can exceed it.
 const MAX_TOKENS: usize = 1 << 20;
+
+/// The fields to keep of a document that is an object. Only the syntax of the others is checked.
+#[derive(Debug)]
+pub enum Fields {
+    All,
+    Only(FxHashSet<String>),
+}
 
 #[derive(Debug)]
 pub struct Json {
@@ -47,11 +57,16 @@ impl Container {
 
 impl Json {
     /// `text` is at most an inline body, so its offsets fit 32 bits. serde_json limits the depth.
-    pub fn parse(text: &str) -> serde_json::Result<Self> {
+    pub fn parse(text: &str, fields: &Fields) -> serde_json::Result<Self> {
         let tokens = Vec::with_capacity((text.len() / 8).next_power_of_two());
         let mut json = Self { tokens, strings: text.to_owned(), origin: text.as_ptr().addr() };
         let mut parser = serde_json::Deserializer::from_str(text);
-        (&mut json).deserialize(&mut parser)?;
+        match fields {
+            Fields::Only(names) if text.trim_start().starts_with('{') => {
+                parser.deserialize_map(Picking { json: &mut json, names })?;
+            }
+            _ => (&mut json).deserialize(&mut parser)?,
+        }
         parser.end().map(|()| json)
     }
 
@@ -185,6 +200,34 @@ impl<'de> Visitor<'de> for &mut Json {
     }
 }
 
+/// Reads the outermost object.
+struct Picking<'a> {
+    json: &'a mut Json,
+    names: &'a FxHashSet<String>,
+}
+
+impl<'de> Visitor<'de> for Picking<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        self.json.nest(Token::Object, |json| {
+            while entries.next_key_seed(&mut *json)?.is_some() {
+                let key = json.value(json.tokens.len() as u32 - 1);
+                if key.text().is_ok_and(|name| self.names.contains(name)) {
+                    return entries.next_value_seed(json).map(|()| true);
+                }
+                json.tokens.pop();
+                entries.next_value::<IgnoredAny>()?;
+            }
+            Ok(false)
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::Value as Tree;
@@ -216,9 +259,15 @@ mod tests {
     fn fuzz_json() {
         crate::fuzzing::run("json", 5000, 2 << 20, |bytes| {
             let text = String::from_utf8_lossy(bytes);
-            let ours = Json::parse(&text).ok().map(|json| tree(json.root()));
-            assert_eq!(ours, serde_json::from_str::<Tree>(&text).ok());
-            ours.is_some()
+            let parse = |fields| Json::parse(&text, &fields).ok().map(|json| tree(json.root()));
+            let mut expected = serde_json::from_str::<Tree>(&text).ok();
+            assert_eq!(parse(Fields::All), expected);
+            if let Some(Tree::Object(object)) = &mut expected {
+                let names: FxHashSet<_> = object.keys().step_by(2).cloned().collect();
+                object.retain(|name, _| names.contains(name));
+                assert_eq!(parse(Fields::Only(names)), expected);
+            }
+            expected.is_some()
         });
     }
 }

@@ -15,17 +15,18 @@ mod subject;
 mod tests;
 mod value;
 
-pub use self::subject::Subject;
 use self::{
     eval::Evaluation,
     node::Node,
     value::{MAX_STEPS, Stop},
 };
+pub use self::{json::Fields, subject::Subject};
 use crate::{error::Result, panics::contain};
 
 #[derive(Debug)]
 pub struct Filter {
     root: Node,
+    fields: Fields,
     /// What its regular expressions take at most.
     pub pattern_bytes: usize,
 }
@@ -36,10 +37,21 @@ impl Filter {
         if text.trim().is_empty() {
             return Ok(None);
         }
-        compile::compile(text).map(|(root, pattern_bytes)| Some(Self { root, pattern_bytes }))
+        compile::compile(text).map(Some)
     }
 
-    /// Whether the message matches, or why that cannot be told.
+    /// What any of the filters reads of a JSON body.
+    pub fn fields_of<'a>(filters: impl IntoIterator<Item = &'a Self>) -> Fields {
+        let mut all = Vec::new();
+        for filter in filters {
+            let Fields::Only(names) = &filter.fields else { return Fields::All };
+            all.extend(names.iter().cloned());
+        }
+        Fields::Only(all.into_iter().collect())
+    }
+
+    /// Whether the message matches, or why that cannot be told. The subject must have been given
+    /// [this filter's fields](Self::fields_of).
     pub fn holds(&self, subject: &Subject) -> Result<bool, String> {
         let truth = contain(|| Evaluation::new(subject).truth(&self.root));
         match truth.ok_or("evaluating the filter failed")? {

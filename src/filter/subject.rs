@@ -6,7 +6,7 @@ use chrono::DateTime;
 use prost_types::Timestamp;
 
 use super::{
-    json::Json,
+    json::{Fields, Json},
     node::BodyUse,
     value::{Outcome, Stop, Type, Value},
 };
@@ -73,13 +73,14 @@ impl Header {
 pub struct Subject<'a> {
     pub(super) message: &'a Message,
     destination: &'a Destination,
+    fields: &'a Fields,
     text: OnceLock<Result<&'a str, &'static str>>,
     json: OnceLock<Result<Json, String>>,
 }
 
 impl<'a> Subject<'a> {
-    pub fn new(message: &'a Message, destination: &'a Destination) -> Self {
-        Self { message, destination, text: OnceLock::new(), json: OnceLock::new() }
+    pub fn new(message: &'a Message, destination: &'a Destination, fields: &'a Fields) -> Self {
+        Self { message, destination, fields, text: OnceLock::new(), json: OnceLock::new() }
     }
 
     pub(super) fn header(&self, header: &Header) -> Option<Value<'a>> {
@@ -117,7 +118,7 @@ impl<'a> Subject<'a> {
             return Ok(text.into());
         }
         let json = self.json.get_or_init(|| {
-            Json::parse(text)
+            Json::parse(text, self.fields)
                 .map_err(|cause| format!("the filter cannot read the body as JSON: {cause}"))
         });
         let root = json.as_ref().map_err(|why| Stop::Unreadable(why))?.root();

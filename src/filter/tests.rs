@@ -31,7 +31,29 @@ fn message(content_type: &str, body: impl Into<Vec<u8>>) -> Message {
 
 fn run(filter: &str, message: &Message) -> Result<bool, String> {
     let filter = Filter::compile(filter).unwrap_or_else(|error| panic!("{filter}: {error}"));
-    filter.unwrap().holds(&Subject::new(message, &Destination::topic("orders")))
+    let fields = Filter::fields_of(&filter);
+    filter.unwrap().holds(&Subject::new(message, &Destination::topic("orders"), &fields))
+}
+
+#[test]
+fn a_field_that_no_filter_reads_needs_only_the_right_syntax() {
+    let odd = message(JSON, r#"{"a": 1, "huge": 1e999, "\u0062": [2], "a": 3}"#);
+    assert_eq!(run(r#"body.a == 3 && body["b"][0] == 2 && !has(body.c)"#, &odd), Ok(true));
+    for reading in ["body.huge > 1", "body.a == 3 && size(body) == 3", r#"body["" + "a"] == 3"#] {
+        assert!(run(reading, &odd).unwrap_err().contains("out of range"), "{reading}");
+    }
+    let broken = message(JSON, r#"{"a": 1, "b": [1,]}"#);
+    assert!(run("body.a == 1", &broken).unwrap_err().contains("cannot read the body as JSON"));
+}
+
+#[test]
+fn filters_that_share_a_subject_each_find_their_fields() {
+    let filters =
+        ["body.a == 1", "body.b == 2"].map(|text| Filter::compile(text).unwrap().unwrap());
+    let (both, from) = (message(JSON, r#"{"a": 1, "b": 2}"#), Destination::queue("q"));
+    let fields = Filter::fields_of(&filters);
+    let subject = Subject::new(&both, &from, &fields);
+    assert_eq!(filters.each_ref().map(|filter| filter.holds(&subject)), [Ok(true), Ok(true)]);
 }
 
 /// Each line of `filters` must give `expected`.
@@ -207,7 +229,7 @@ fn any_nesting_runs_on_a_small_stack_or_is_refused() {
                         assert!(depth < 70);
                         filter
                             .unwrap()
-                            .holds(&Subject::new(&deep, &Destination::queue("q")))
+                            .holds(&Subject::new(&deep, &Destination::queue("q"), &Fields::All))
                             .unwrap();
                     }
                     Err(error) => assert_eq!(error.reason(), Reason::LimitExceeded, "{error}"),
@@ -307,7 +329,7 @@ proptest! {
     fn any_text_is_a_filter_or_is_refused(words in prop::collection::vec(prop::sample::select(WORDS), 1..8)) {
         match Filter::compile(&words.concat()) {
             Ok(Some(filter)) => {
-                prop_assert!(filter.holds(&Subject::new(&order(), &Destination::queue("q"))).is_ok());
+                prop_assert!(filter.holds(&Subject::new(&order(), &Destination::queue("q"), &Fields::All)).is_ok());
             }
             Ok(None) => prop_assert!(words.concat().trim().is_empty()),
             Err(error) => prop_assert_eq!(error.reason(), Reason::InvalidFilter),

@@ -61,7 +61,8 @@ fn fuzz_filters() {
         match Filter::compile(&String::from_utf8_lossy(bytes)) {
             // A panic in either step is contained, and shows as these errors.
             Ok(filter) => filter.is_some_and(|filter| {
-                let answer = filter.holds(&Subject::new(&message, &from));
+                let answer =
+                    filter.holds(&Subject::new(&message, &from, &Filter::fields_of([&filter])));
                 assert_ne!(answer, Err("evaluating the filter failed".into()));
                 true
             }),

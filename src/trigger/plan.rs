@@ -15,7 +15,7 @@ use super::{
 use crate::{
     connection::{Connection, Connections},
     error::{Error, Reason, Result},
-    filter::{Filter, Subject},
+    filter::{Fields, Filter, Subject},
     message::{
         Destination, MAX_BATCH, Message, check_name,
         dead_letter::{Origin, queue_of_trigger},
@@ -39,6 +39,7 @@ pub struct Plan {
     pub connection: Arc<Connection>,
     pub sources: Vec<Source>,
     rules: Vec<Rule>,
+    body_fields: Fields,
     pub ack_mode: AckMode,
     pub tuning: Tuning,
     pub concurrency: usize,
@@ -105,6 +106,7 @@ impl Plan {
                 0 => DEFAULT_SEND_BATCH,
                 size => size as usize,
             },
+            body_fields: Filter::fields_of(rules.iter().flat_map(|rule| &rule.filter)),
             rules,
             ack_mode,
             tuning: Tuning::new(trigger.prefetch, trigger.max_deliveries)?,
@@ -209,8 +211,9 @@ impl Plan {
         if let Some(Rule { service, filter: None, .. }) = self.rules.first() {
             return Ok(Some(service));
         }
-        let subjects: Vec<_> =
-            messages.map(|(message, from)| Subject::new(message, from)).collect();
+        let subjects: Vec<_> = messages
+            .map(|(message, from)| Subject::new(message, from, &self.body_fields))
+            .collect();
         for (index, Rule { service, filter, .. }) in self.rules.iter().enumerate() {
             let Some(filter) = filter else { return Ok(Some(service)) };
             // One part that the filter holds for is enough, whatever it makes of the others.
