@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     body::{self, Key},
+    budget::Admission,
     connection::Connection,
     error::{Confirmation, Error, Result, quote},
     message::{Destination, MAX_BATCH, Message},
@@ -83,7 +84,12 @@ impl Inbox {
                 self.check_running()?;
                 let taken = match frame {
                     Frame::Window(window) if (1..=MAX_BATCH).contains(&window.parcels.len()) => {
-                        let mut taking = self.take_window(window.parcels);
+                        let messages = window.parcels.iter().flat_map(|parcel| &parcel.message);
+                        let weight = messages.map(Message::weight).sum();
+                        // Before the ledger, for which an upload waits with an admission of its
+                        // own, and before the next frame takes this one's place in the intake.
+                        let admission = self.agent.site.budget.admit(weight).await;
+                        let mut taking = self.take_window(window.parcels, admission);
                         // The next frame is decoded while this one waits for the disk.
                         make_way().await;
                         tokio::select! {
@@ -162,13 +168,14 @@ impl Inbox {
             .boxed()
     }
 
-    fn take_window(self: &Arc<Self>, mut parcels: Vec<Parcel>) -> Confirmation {
+    fn take_window(
+        self: &Arc<Self>,
+        mut parcels: Vec<Parcel>,
+        admission: Admission,
+    ) -> Confirmation {
         let inbox = self.clone();
         self.detach(async move {
-            let weight =
-                parcels.iter().flat_map(|parcel| &parcel.message).map(Message::weight).sum();
-            // Before the ledger, for which an upload waits with an admission of its own.
-            let _admission = inbox.agent.site.budget.admit(weight).await;
+            let _admission = admission;
             let mut ledger = inbox.ledger.lock().await;
             let (mut marks, offered) = (ledger.marks().await?, parcels.len());
             parcels.retain(|parcel| marks.advance(parcel));
