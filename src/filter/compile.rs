@@ -33,7 +33,6 @@ const PATTERN_SIZES: [usize; 4] = [16 << 10, 128 << 10, 512 << 10, PATTERN_BYTES
 /// them. This holds the longest, and only the pages that are touched take memory.
 const PARSER_STACK: usize = 64 << 20;
 
-/// Also returns the bytes that its regular expressions take at most.
 pub fn compile(text: &str) -> Result<Filter> {
     if text.len() > MAX_BYTES {
         return Err(over_limit(format!("is longer than {MAX_BYTES} bytes")));

@@ -248,7 +248,8 @@ fn a_long_list_of_alternatives_is_not_nesting() {
 
 #[test]
 fn work_and_memory_are_bounded() {
-    let numbers = message(JSON, json!(Vec::from_iter(0..50_000)).to_string());
+    let mut numbers = message(JSON, json!(Vec::from_iter(0..50_000)).to_string());
+    numbers.set_property("long", Property::StringValue("é".repeat(30_000)));
     expect(true, &numbers, "body.all(a, a >= body[0]) && body.map(a, a + 1).exists(a, a == 50000)");
     let doubling = |first: &str| format!("[{first}]{}.size() == 0", ".map(a, a + a)".repeat(40));
     for filter in [
@@ -256,6 +257,7 @@ fn work_and_memory_are_bounded() {
         "body.all(a, !text.contains('x'))",
         "body.all(a, !text.matches('x'))",
         "body.all(a, a in body)",
+        "body.all(a, has(properties.long))",
         &doubling("text"),
         &doubling("[1]"),
     ] {

@@ -232,7 +232,14 @@ impl<'a> Value<'a> {
                 budget.scan(object.size().saturating_mul(4 + key.byte_length() / 8))?;
                 Ok(json.field(*object, key.text()?))
             }
-            Self::Properties(message) => Ok(message.property(key.text()?).map(Self::from)),
+            Self::Properties(message) => {
+                let found = message.property(key.text()?);
+                // Each reading checks that a text is UTF-8.
+                if let Some(Scalar::Text(text)) = found {
+                    budget.scan(text.len())?;
+                }
+                Ok(found.map(Self::from))
+            }
             _ => Err(Stop::Undefined),
         }
     }

@@ -1,7 +1,7 @@
 //! A message's properties, kept as they are on the wire.
 //!
 //! Most pass through unread, and a map would cost allocations for each at every step. Entries are
-//! in order of name and no name repeats, so equal properties have one encoding.
+//! in order of name and no name repeats, so the order that they came in leaves no trace.
 
 use std::{collections::BTreeMap, fmt, iter, mem, ops::Range};
 
@@ -95,7 +95,7 @@ impl Properties {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.as_given().map(|(name, _)| name)
+        self.pieces().flat_map(split).filter_map(|entry| str::from_utf8(entry.name).ok())
     }
 
     pub fn set(&mut self, name: &str, value: Value) {
