@@ -86,6 +86,23 @@ impl Held {
         ids.sort_unstable();
         ids
     }
+
+    fn remove_during_fetch(&mut self, tags: &[Tag]) -> Vec<Id> {
+        let ids = self.remove(tags);
+        self.leaving.extend(&ids);
+        ids
+    }
+
+    /// A reader whose lease ran out can claim what it still holds. Once is enough.
+    fn drop_known(&self, entries: &mut Vec<Entry>) {
+        if entries.iter().any(|entry| entry.deliveries > 1) {
+            let mut new: FxHashSet<_> = entries.iter().map(|entry| entry.id).collect();
+            for id in self.ids.values().chain(&self.leaving) {
+                new.remove(id);
+            }
+            entries.retain(|entry| new.contains(&entry.id));
+        }
+    }
 }
 
 impl<C: Cursor> StreamReader<C> {
@@ -132,18 +149,6 @@ impl<C: Cursor> StreamReader<C> {
             timeout(ANSWER_LIMIT, blocked).await.unwrap_or_else(silent)
         }));
     }
-
-    /// A reader whose lease ran out can claim what it still holds. Once is enough.
-    fn drop_held(&self, entries: &mut Vec<Entry>) {
-        if entries.iter().any(|entry| entry.deliveries > 1) {
-            let mut new: FxHashSet<_> = entries.iter().map(|entry| entry.id).collect();
-            let held = self.held.lock();
-            for id in held.ids.values().chain(&held.leaving) {
-                new.remove(id);
-            }
-            entries.retain(|entry| new.contains(&entry.id));
-        }
-    }
 }
 
 #[async_trait]
@@ -188,8 +193,8 @@ impl<C: Cursor> Reader for StreamReader<C> {
         while let wanted @ 1.. = credit.count.saturating_sub(received.len()) {
             let mut entries = self.cursor.take(wanted).await?;
             let drained = entries.len() < wanted;
-            self.drop_held(&mut entries);
             let mut held = self.held.lock();
+            held.drop_known(&mut entries);
             received.extend(entries.into_iter().map(|Entry { id, message, deliveries }| {
                 self.next_tag += 1;
                 held.ids.insert(self.next_tag, id);
@@ -218,12 +223,7 @@ impl<C: Cursor> Reader for StreamReader<C> {
 
     fn acknowledger(&self) -> Option<Acknowledger> {
         let (held, acknowledge) = (self.held.clone(), self.cursor.acknowledger()?);
-        Some(Box::new(move |tags| {
-            let mut held = held.lock();
-            let ids = held.remove(&tags);
-            held.leaving.extend(&ids);
-            acknowledge(ids)
-        }))
+        Some(Box::new(move |tags| acknowledge(held.lock().remove_during_fetch(&tags))))
     }
 
     async fn extend(&mut self, tags: Vec<Tag>) -> Result<()> {
@@ -251,5 +251,23 @@ async fn tend(shared: Arc<Shared>, call: Box<dyn Fn() -> Cmd + Send>) -> Result<
             let text = "the stream, or the subscription's place in it, is gone from Redis";
             return Err(Reason::BrokerUnavailable.because(text));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_brings_nothing_that_is_held_or_was_acknowledged_meanwhile() {
+        let first = Id::default().successor();
+        let ids = [first, first.successor(), first.successor().successor()];
+        let mut held =
+            Held { ids: [(1, ids[0]), (2, ids[1])].into_iter().collect(), ..Held::default() };
+        assert_eq!(held.remove_during_fetch(&[1]), [ids[0]]);
+        let mut claimed =
+            ids.map(|id| Entry { id, message: Default::default(), deliveries: 2 }).into();
+        held.drop_known(&mut claimed);
+        assert_eq!(Vec::from_iter(claimed.iter().map(|entry| entry.id)), [ids[2]]);
     }
 }

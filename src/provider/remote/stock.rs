@@ -129,8 +129,10 @@ impl Stock {
             }
         }
         self.arrived_bytes -= bytes;
-        let rest = self.arrived.split_off(count);
-        mem::replace(&mut self.arrived, rest).into()
+        match count == self.arrived.len() {
+            true => mem::take(&mut self.arrived).into(),
+            false => self.arrived.drain(..count).collect(),
+        }
     }
 
     /// Drops the arrivals that nobody fetched, and returns their tags.
