@@ -6,15 +6,15 @@ use std::{
     io::Write,
     process::Command,
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
 
 use crate::{
     Options,
-    measure::{Amount, Sample, proc_field, proc_mib},
+    measure::{Amount, Latencies, proc_field, proc_mib},
     messages::BODY_BYTES,
 };
 
@@ -61,16 +61,33 @@ pub fn warm_memory(amount: Amount) {
     black_box(vec![1u8; bytes + bytes / 4]);
 }
 
-/// What the disk itself can do: appends each part, which together are `amount`, and syncs it.
-pub fn write_and_sync(
-    options: &Options,
-    amount: Amount,
-    mut parts: impl Iterator<Item = Bytes>,
-) -> Result<Sample> {
+/// Appends each part to a new file and syncs it, and returns the time that each took.
+pub fn write_and_sync(options: &Options, parts: impl Iterator<Item = Bytes>) -> Result<Latencies> {
     let dir = options.private_dir()?;
     let mut file = File::create(dir.path().join("data"))?;
-    warm_memory(amount);
-    let started = Instant::now();
-    parts.try_for_each(|part| file.write_all(&part).and_then(|()| file.sync_data()))?;
-    Ok(amount.rate(started.elapsed()))
+    let timed = |part: Bytes| {
+        let started = Instant::now();
+        file.write_all(&part)?;
+        file.sync_data()?;
+        Ok(started.elapsed())
+    };
+    parts.map(timed).collect()
+}
+
+/// The most that the disk takes: one thread appends the parts while another keeps syncing.
+pub fn write_beside_sync(
+    options: &Options,
+    mut parts: impl Iterator<Item = Bytes> + Send,
+) -> Result<Duration> {
+    let dir = options.private_dir()?;
+    let (file, started) = (File::create(dir.path().join("data"))?, Instant::now());
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| parts.try_for_each(|part| (&file).write_all(&part)));
+        while !writer.is_finished() {
+            file.sync_data()?;
+        }
+        writer.join().map_err(|_| anyhow!("the writer failed"))??;
+        file.sync_data()?;
+        Ok(started.elapsed())
+    })
 }

@@ -57,7 +57,9 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     let (group, count) = (options.window as usize / 2, options.scaled(MESSAGES));
     let bytes = Bytes::from(vec![1; group * BODY_BYTES]);
     let groups = (0..count).step_by(group).map(|_| bytes.clone());
-    figures.record(DISK, write_and_sync(options, Amount::Messages(count), groups)?);
+    let amount = Amount::Messages(count);
+    warm_memory(amount);
+    figures.record(DISK, amount.rate(write_and_sync(options, groups)?.iter().sum()));
     for Peer { kind, messages, windows, .. } in PEERS {
         for &window in windows {
             let Some(broker) = Broker::start(kind, options, figures).await? else { break };

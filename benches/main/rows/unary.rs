@@ -1,6 +1,6 @@
 //! Unary `Send` and `Receive` under ghz, against a tonic server that only answers.
 
-use std::{fs::File, io::Write, time::Instant};
+use std::iter::repeat_n;
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -14,6 +14,7 @@ use crate::{
     Options,
     body::Body,
     ghz::Calls,
+    machine::write_and_sync,
     measure::{Sample, percentile},
     messages,
     peers::bare,
@@ -112,15 +113,7 @@ async fn receive(server: &Server, count: u64, concurrency: u64) -> Result<Sample
 
 /// The median time to make one message durable.
 fn append_and_sync(options: &Options, count: u64) -> Result<Sample> {
-    let dir = options.private_dir()?;
-    let mut file = File::create(dir.path().join("log"))?;
-    let (body, mut times) = (messages::body(0), Vec::new());
-    for _ in 0..count {
-        let started = Instant::now();
-        file.write_all(&body)?;
-        file.sync_data()?;
-        times.push(started.elapsed());
-    }
+    let mut times = write_and_sync(options, repeat_n(messages::body(0), count as usize))?;
     percentile(&mut times, 50).map(Sample::time).context("nothing was written")
 }
 

@@ -1,13 +1,12 @@
 //! `SendStream` against the NATS object store and the disk itself.
 
 use anyhow::Result;
-use bytes::Bytes;
 
 use super::{Row, download::BODY_MIB};
 use crate::{
     Options,
     body::Body,
-    machine::{warm_memory, write_and_sync},
+    machine::{warm_memory, write_beside_sync},
     peers::{
         Broker, Kind,
         nats::{CHUNKS_KIB, object},
@@ -26,10 +25,9 @@ pub const ROW: Row = Row {
     checks,
 };
 
-const SYNCED_MIB: usize = 8;
 const SEND: &str = "SendStream";
 const NATS: &str = "NATS object put";
-const DISK: &str = "Write and fdatasync";
+const DISK: &str = "Write beside fdatasync";
 
 async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     let body = Body::new(options.scaled(BODY_MIB));
@@ -39,9 +37,9 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     server.take_upload(&body).await?;
     figures.record(SEND, sent);
     drop(server);
-    let part = Bytes::from(vec![1; SYNCED_MIB << 20]);
-    let parts = (0..body.chunks).step_by(SYNCED_MIB).map(|_| part.clone());
-    figures.record(DISK, write_and_sync(options, body.amount(), parts)?);
+    warm_memory(body.amount());
+    let parts = (0..body.chunks).map(|index| body.chunk(index));
+    figures.record(DISK, body.amount().rate(write_beside_sync(options, parts)?));
     for kib in CHUNKS_KIB {
         if let Some(nats) = Broker::start(Kind::Nats, options, figures).await? {
             warm_memory(body.amount());
