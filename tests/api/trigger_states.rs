@@ -167,6 +167,8 @@ async fn serial_order_holds_through_updates_suspensions_and_restarts_under_load(
                 // A confirmed send follows the acknowledgements to the disk.
                 rig.send("barrier", [message("")]).await;
                 rig.crash().await;
+                // A busy RabbitMQ can take longer to notice the crash than the server to start.
+                rig.await_depth("in", (COUNT - number).into()).await;
                 rig.resume().await;
                 worker = rig.attach().await;
                 running = worker.next().await;
