@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     error::{Confirmation, Result},
-    provider::{Settlement, remote::Acknowledger},
+    provider::Settlement,
 };
 
 /// The answer of the script's `claim`.
@@ -57,8 +57,10 @@ impl Member {
         self.stream.call(operation).arg(&self.group).arg(&self.consumer).take()
     }
 
-    fn acknowledgement(&self) -> Cmd {
-        self.stream.call("acknowledge").arg(&self.group).take()
+    /// Starts `call` for each batch of the ids.
+    fn call_with(&self, call: &Cmd, ids: &[Id]) -> Confirmation {
+        let calls = ids.chunks(BATCH).map(|batch| call.clone().arg(batch).take());
+        Box::pin(self.shared.reading.run(pipeline(calls)).map_ok(drop))
     }
 
     /// Adds to `taken` in one round trip, and tells whether the group has no more.
@@ -109,21 +111,16 @@ impl Cursor for Member {
 
     fn settle(&mut self, ids: Vec<Id>, settlement: Settlement) -> Confirmation {
         let call = if settlement == Settlement::Acknowledge {
-            self.acknowledgement()
+            self.stream.call("acknowledge").arg(&self.group).take()
         } else {
             self.behind = true;
             self.call("give_back").arg(settlement == Settlement::Return).take()
         };
-        call_with(&self.shared, &call, &ids)
-    }
-
-    fn acknowledger(&self) -> Option<Acknowledger<Id>> {
-        let (shared, call) = (self.shared.clone(), self.acknowledgement());
-        Some(Box::new(move |ids| call_with(&shared, &call, &ids)))
+        self.call_with(&call, &ids)
     }
 
     async fn extend(&mut self, ids: Vec<Id>) -> Result<()> {
-        call_with(&self.shared, &self.call("extend"), &ids).await
+        self.call_with(&self.call("extend"), &ids).await
     }
 
     fn tending(&self) -> Box<dyn Fn() -> Cmd + Send> {
@@ -135,10 +132,4 @@ impl Cursor for Member {
     fn farewell(&self) -> Cmd {
         self.call("leave_group")
     }
-}
-
-/// Starts `call` for each batch of the ids.
-fn call_with(shared: &Shared, call: &Cmd, ids: &[Id]) -> Confirmation {
-    let calls = ids.chunks(BATCH).map(|batch| call.clone().arg(batch).take());
-    Box::pin(shared.reading.run(pipeline(calls)).map_ok(drop))
 }

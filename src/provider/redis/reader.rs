@@ -8,7 +8,6 @@ use std::{convert::Infallible, sync::Arc};
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, OptionFuture};
-use parking_lot::Mutex;
 use redis::{Cmd, Value, cmd};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -23,7 +22,7 @@ use crate::{
     error::{Confirmation, Error, Reason, Result},
     provider::{
         Credit, Received, Settlement, Tag,
-        remote::{ANSWER_LIMIT, Acknowledger, Reader, unavailable},
+        remote::{ANSWER_LIMIT, Reader, unavailable},
     },
 };
 
@@ -42,10 +41,6 @@ pub trait Cursor: Send + 'static {
     /// The ids are in order.
     fn settle(&mut self, ids: Vec<Id>, settlement: Settlement) -> Confirmation;
 
-    fn acknowledger(&self) -> Option<Acknowledger<Id>> {
-        None
-    }
-
     async fn extend(&mut self, _ids: Vec<Id>) -> Result<()> {
         Ok(())
     }
@@ -60,7 +55,7 @@ pub trait Cursor: Send + 'static {
 pub struct StreamReader<C> {
     shared: Arc<Shared>,
     cursor: C,
-    held: Arc<Mutex<Held>>,
+    held: FxHashMap<Tag, Id>,
     next_tag: Tag,
     granted: bool,
     /// When to have a fetch look again without news, for entries whose lease has run out.
@@ -73,45 +68,13 @@ pub struct StreamReader<C> {
     name: String,
 }
 
-#[derive(Default)]
-struct Held {
-    ids: FxHashMap<Tag, Id>,
-    /// Acknowledged since the last fetch began, so that fetch may still have claimed them.
-    leaving: Vec<Id>,
-}
-
-impl Held {
-    fn remove(&mut self, tags: &[Tag]) -> Vec<Id> {
-        let mut ids: Vec<_> = tags.iter().filter_map(|tag| self.ids.remove(tag)).collect();
-        ids.sort_unstable();
-        ids
-    }
-
-    fn remove_during_fetch(&mut self, tags: &[Tag]) -> Vec<Id> {
-        let ids = self.remove(tags);
-        self.leaving.extend(&ids);
-        ids
-    }
-
-    /// A reader whose lease ran out can claim what it still holds. Once is enough.
-    fn drop_known(&self, entries: &mut Vec<Entry>) {
-        if entries.iter().any(|entry| entry.deliveries > 1) {
-            let mut new: FxHashSet<_> = entries.iter().map(|entry| entry.id).collect();
-            for id in self.ids.values().chain(&self.leaving) {
-                new.remove(id);
-            }
-            entries.retain(|entry| new.contains(&entry.id));
-        }
-    }
-}
-
 impl<C: Cursor> StreamReader<C> {
     pub fn new(shared: Arc<Shared>, name: String, cursor: C) -> Self {
         let tending = tokio::spawn(tend(shared.clone(), cursor.tending()));
         Self {
             shared,
             cursor,
-            held: Arc::default(),
+            held: FxHashMap::default(),
             next_tag: 0,
             granted: false,
             look_at: Instant::now(),
@@ -148,6 +111,17 @@ impl<C: Cursor> StreamReader<C> {
             let silent = |_| Err(unavailable("wait for entries", "Redis does not answer"));
             timeout(ANSWER_LIMIT, blocked).await.unwrap_or_else(silent)
         }));
+    }
+
+    /// A reader whose lease ran out can claim what it still holds. Once is enough.
+    fn drop_held(&self, entries: &mut Vec<Entry>) {
+        if entries.iter().any(|entry| entry.deliveries > 1) {
+            let mut new: FxHashSet<_> = entries.iter().map(|entry| entry.id).collect();
+            for id in self.held.values() {
+                new.remove(id);
+            }
+            entries.retain(|entry| new.contains(&entry.id));
+        }
     }
 }
 
@@ -188,16 +162,14 @@ impl<C: Cursor> Reader for StreamReader<C> {
 
     async fn fetch(&mut self, credit: Credit) -> Result<Vec<Received>> {
         (self.granted, self.look_at) = (false, Instant::now());
-        self.held.lock().leaving = Vec::new();
         let mut received = Vec::new();
         while let wanted @ 1.. = credit.count.saturating_sub(received.len()) {
             let mut entries = self.cursor.take(wanted).await?;
             let drained = entries.len() < wanted;
-            let mut held = self.held.lock();
-            held.drop_known(&mut entries);
+            self.drop_held(&mut entries);
             received.extend(entries.into_iter().map(|Entry { id, message, deliveries }| {
                 self.next_tag += 1;
-                held.ids.insert(self.next_tag, id);
+                self.held.insert(self.next_tag, id);
                 Received { tag: self.next_tag, message, delivery_count: deliveries }
             }));
             if drained {
@@ -214,20 +186,16 @@ impl<C: Cursor> Reader for StreamReader<C> {
     }
 
     async fn settle(&mut self, tags: Vec<Tag>, settlement: Settlement) -> Result<Confirmation> {
-        let ids = self.held.lock().remove(&tags);
+        let mut ids: Vec<_> = tags.iter().filter_map(|tag| self.held.remove(tag)).collect();
+        ids.sort_unstable();
         if settlement != Settlement::Acknowledge {
             self.look_at = Instant::now();
         }
         Ok(self.cursor.settle(ids, settlement))
     }
 
-    fn acknowledger(&self) -> Option<Acknowledger> {
-        let (held, acknowledge) = (self.held.clone(), self.cursor.acknowledger()?);
-        Some(Box::new(move |tags| acknowledge(held.lock().remove_during_fetch(&tags))))
-    }
-
     async fn extend(&mut self, tags: Vec<Tag>) -> Result<()> {
-        let ids = tags.iter().filter_map(|tag| self.held.lock().ids.get(tag).copied()).collect();
+        let ids = tags.iter().filter_map(|tag| self.held.get(tag).copied()).collect();
         self.cursor.extend(ids).await
     }
 
@@ -251,23 +219,5 @@ async fn tend(shared: Arc<Shared>, call: Box<dyn Fn() -> Cmd + Send>) -> Result<
             let text = "the stream, or the subscription's place in it, is gone from Redis";
             return Err(Reason::BrokerUnavailable.because(text));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_claim_brings_nothing_that_is_held_or_was_acknowledged_meanwhile() {
-        let first = Id::default().successor();
-        let ids = [first, first.successor(), first.successor().successor()];
-        let mut held =
-            Held { ids: [(1, ids[0]), (2, ids[1])].into_iter().collect(), ..Held::default() };
-        assert_eq!(held.remove_during_fetch(&[1]), [ids[0]]);
-        let mut claimed =
-            ids.map(|id| Entry { id, message: Default::default(), deliveries: 2 }).into();
-        held.drop_known(&mut claimed);
-        assert_eq!(Vec::from_iter(claimed.iter().map(|entry| entry.id)), [ids[2]]);
     }
 }

@@ -37,9 +37,6 @@ use crate::{
 /// How long a broker may take over any one call.
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 
-/// As [`Reader::settle`], for acknowledgements.
-pub type Acknowledger<T = Tag> = Box<dyn Fn(Vec<T>) -> Confirmation + Send + Sync>;
-
 /// The way to one broker.
 #[async_trait]
 pub trait Broker: Send + Sync + 'static {
@@ -144,12 +141,6 @@ pub trait Reader: Send + 'static {
 
     /// Starts to settle held messages, at least one. The confirmation is polled beside later calls.
     async fn settle(&mut self, tags: Vec<Tag>, settlement: Settlement) -> Result<Confirmation>;
-
-    /// A way to acknowledge during a fetch, if there is one. The broker then works on that while
-    /// the fetch's answer is read.
-    fn acknowledger(&self) -> Option<Acknowledger> {
-        None
-    }
 
     /// Acknowledges and sends, all or nothing. Needs [`Capabilities::transactions`].
     async fn commit(

@@ -1,13 +1,13 @@
 //! The task that owns a [`Reader`].
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Acknowledger, Reader, answered,
+    Reader, answered,
     link::Live,
     stock::Stock,
     subscription::{Answer, Command, Desk},
@@ -27,9 +27,10 @@ const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 pub(super) struct Pump {
     live: Arc<Live>,
     reader: Box<dyn Reader>,
-    acknowledger: Option<Acknowledger>,
     stock: Stock,
     desk: Desk,
+    /// A command that was taken from the desk and is next.
+    peeked: Option<Command>,
     /// The caller of `wait`, and how many messages it asked for.
     waiter: Option<(usize, Answer)>,
     /// The count that the broker was granted since the last fetch.
@@ -39,19 +40,17 @@ pub(super) struct Pump {
     /// The broker may still be sending.
     awake: bool,
     rest_at: Option<Instant>,
-    confirming: FuturesOrdered<Confirming>,
+    confirming: FuturesOrdered<BoxFuture<'static, (Result<()>, Vec<Answer>)>>,
 }
-
-type Confirming = BoxFuture<'static, (Result<()>, Vec<Answer>)>;
 
 impl Pump {
     pub fn new(live: Arc<Live>, reader: Box<dyn Reader>, stock: Stock, desk: Desk) -> Self {
         Self {
             live,
-            acknowledger: reader.acknowledger(),
             reader,
             stock,
             desk,
+            peeked: None,
             waiter: None,
             granted: 0,
             hinted: false,
@@ -68,7 +67,7 @@ impl Pump {
         let unknown = Err(unconfirmed(&cause));
         let _ = self.desk.cause.set(cause);
         self.waiter = None;
-        while self.desk.next_ready().is_some() {}
+        while self.next_ready().is_some() {}
         while let Some((result, answers)) = self.confirming.next().await {
             tell(answers, result.or_else(|_| unknown.clone()));
         }
@@ -89,7 +88,7 @@ impl Pump {
                     result?;
                     continue;
                 }
-                command = self.desk.next() => command,
+                command = next(&mut self.peeked, &mut self.desk) => command,
                 () = &mut stopped => Command::Close,
                 arrived = self.reader.arrivals() => {
                     let arrived = arrived?;
@@ -126,8 +125,20 @@ impl Pump {
                     self.settle(tags, Settlement::Return, Vec::new()).await?;
                 }
             }
-            Command::Settle(tags, settlement, answer) => {
-                let (tags, answers) = self.desk.with_alike(tags, settlement, answer);
+            Command::Settle(mut tags, settlement, answer) => {
+                let mut answers = vec![answer];
+                while let Some(next) = self.next_ready() {
+                    match next {
+                        Command::Settle(more, same, answer) if same == settlement => {
+                            tags.extend(more);
+                            answers.push(answer);
+                        }
+                        other => {
+                            self.peeked = Some(other);
+                            break;
+                        }
+                    }
+                }
                 self.settle(tags, settlement, answers).await?;
             }
             Command::Commit(tags, sends, answer) => {
@@ -155,6 +166,10 @@ impl Pump {
         Ok(())
     }
 
+    fn next_ready(&mut self) -> Option<Command> {
+        self.peeked.take().or_else(|| self.desk.commands.try_recv().ok())
+    }
+
     /// Answers the caller of `wait`, or has the broker send for it.
     async fn serve_waiter(&mut self) -> Result<()> {
         let Some((count @ 1.., _)) = self.waiter else { return Ok(()) };
@@ -173,31 +188,11 @@ impl Pump {
         // What has arrived goes out at once, since its taker has been waiting.
         let mut more = !self.stock.has_arrivals();
         while more && let Some(round) = self.stock.next_round(credit) {
-            let fetched = self.fetch_round(round).await?;
+            let fetched = self.live.call(self.reader.fetch(round)).await?;
             let count = fetched.len();
             more = self.stock.handle_arrivals(fetched) >= round.bytes || count >= round.count;
         }
         Ok(self.stock.take(credit))
-    }
-
-    async fn fetch_round(&mut self, round: Credit) -> Result<Vec<Received>> {
-        let mut fetching = pin!(self.live.call(self.reader.fetch(round)));
-        while let Some(acknowledge) = &self.acknowledger {
-            let command = tokio::select! {
-                biased;
-                fetched = &mut fetching => return fetched,
-                command = self.desk.next() => command,
-            };
-            let Command::Settle(tags, how @ Settlement::Acknowledge, answer) = command else {
-                self.desk.put_back(command);
-                break;
-            };
-            let (tags, answers) = self.desk.with_alike(tags, how, answer);
-            let tags = self.stock.handle_settled(tags, how);
-            let confirmation = if tags.is_empty() { answered(Ok(())) } else { acknowledge(tags) };
-            self.confirming.push_back(follow(&self.live, confirmation, answers));
-        }
-        fetching.await
     }
 
     async fn settle(&mut self, tags: Vec<Tag>, how: Settlement, to: Vec<Answer>) -> Result<()> {
@@ -245,7 +240,17 @@ impl Pump {
     }
 
     fn confirm(&mut self, confirmation: Confirmation, answers: Vec<Answer>) {
-        self.confirming.push_back(follow(&self.live, confirmation, answers));
+        let live = self.live.clone();
+        // A task of its own, so that it moves on while the reader is busy.
+        let task = tokio::spawn(async move { live.call(confirmation).await });
+        self.confirming.push_back(Box::pin(task.map(|result| {
+            let result = result.unwrap_or_else(|_| Err(Error::shutting_down()));
+            let doubt = |cause: Error| match cause.reason() {
+                Reason::BrokerUnavailable => unconfirmed(cause),
+                _ => cause,
+            };
+            (result.map_err(doubt), answers)
+        })));
     }
 
     /// Gives everything back, and waits until the broker has it.
@@ -260,18 +265,12 @@ impl Pump {
     }
 }
 
-fn follow(live: &Arc<Live>, confirmation: Confirmation, answers: Vec<Answer>) -> Confirming {
-    let live = live.clone();
-    // A task of its own, so that it moves on while the reader is busy.
-    let task = tokio::spawn(async move { live.call(confirmation).await });
-    Box::pin(task.map(|result| {
-        let result = result.unwrap_or_else(|_| Err(Error::shutting_down()));
-        let doubt = |cause: Error| match cause.reason() {
-            Reason::BrokerUnavailable => unconfirmed(cause),
-            _ => cause,
-        };
-        (result.map_err(doubt), answers)
-    }))
+/// Cancel-safe. A handle that was dropped has closed.
+async fn next(peeked: &mut Option<Command>, desk: &mut Desk) -> Command {
+    match peeked.take() {
+        Some(command) => command,
+        None => desk.commands.recv().await.unwrap_or(Command::Close),
+    }
 }
 
 fn tell(answers: impl IntoIterator<Item = Answer>, result: Result<()>) {

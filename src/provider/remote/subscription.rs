@@ -35,53 +35,9 @@ pub(super) struct Handle {
 /// The pump's side of a [`Handle`]. Dropping it says that the broker has its messages back.
 pub(super) struct Desk {
     pub commands: mpsc::UnboundedReceiver<Command>,
-    /// A command that was put back, and is next.
-    peeked: Option<Command>,
     /// Why the subscription ended: the answer to every call that got none.
     pub cause: Arc<SetOnce<Error>>,
     _detached: DropGuard,
-}
-
-impl Desk {
-    /// Cancel-safe. A handle that was dropped has closed.
-    pub async fn next(&mut self) -> Command {
-        match self.peeked.take() {
-            Some(command) => command,
-            None => self.commands.recv().await.unwrap_or(Command::Close),
-        }
-    }
-
-    pub fn next_ready(&mut self) -> Option<Command> {
-        self.peeked.take().or_else(|| self.commands.try_recv().ok())
-    }
-
-    /// Takes back the command that it gave last.
-    pub fn put_back(&mut self, command: Command) {
-        self.peeked = Some(command);
-    }
-
-    /// Adds to a settlement those of its kind that are next.
-    pub fn with_alike(
-        &mut self,
-        mut tags: Vec<Tag>,
-        how: Settlement,
-        answer: Answer,
-    ) -> (Vec<Tag>, Vec<Answer>) {
-        let mut answers = vec![answer];
-        while let Some(next) = self.next_ready() {
-            match next {
-                Command::Settle(more, same, answer) if same == how => {
-                    tags.extend(more);
-                    answers.push(answer);
-                }
-                other => {
-                    self.put_back(other);
-                    break;
-                }
-            }
-        }
-        (tags, answers)
-    }
 }
 
 impl Handle {
@@ -90,7 +46,6 @@ impl Handle {
         let (cause, detached) = (Arc::new(SetOnce::new()), CancellationToken::new());
         let desk = Desk {
             commands: queued,
-            peeked: None,
             cause: cause.clone(),
             _detached: detached.clone().drop_guard(),
         };
