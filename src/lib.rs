@@ -1,7 +1,7 @@
 //! A gRPC sidecar for managed messaging: triggers, consumers and resumable streams.
 //!
-//! The binary is a thin shell over this library. To add a broker, implement
-//! [`provider::Provider`].
+//! The binary is a thin shell over this library. To add a broker, implement the traits of
+//! [`provider::remote`].
 
 mod access;
 mod api;
@@ -26,6 +26,7 @@ mod forward;
 #[cfg(test)]
 mod fuzzing;
 pub mod message;
+mod numbered;
 mod panics;
 #[cfg(feature = "postgres")]
 pub mod postgres;

@@ -2,22 +2,23 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use tokio::time::Instant;
+
+use crate::numbered::Numbered;
 
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(300);
 /// Finding what has expired looks at every lease, so it is not done more often than this.
 const SCAN_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Leases<T> {
-    entries: FxHashMap<u64, (Instant, T)>,
+    entries: Numbered<(Instant, T)>,
     /// Nothing expires before this.
     earliest: Option<Instant>,
 }
 
 impl<T> Default for Leases<T> {
     fn default() -> Self {
-        Self { entries: FxHashMap::default(), earliest: None }
+        Self { entries: Numbered::default(), earliest: None }
     }
 }
 
@@ -36,32 +37,29 @@ impl<T> Leases<T> {
     }
 
     pub fn get_mut(&mut self, number: u64) -> Option<&mut T> {
-        self.entries.get_mut(&number).map(|(_, value)| value)
+        self.entries.get_mut(number).map(|(_, value)| value)
     }
 
     /// Moves a lease's end, either way.
     pub fn renew(&mut self, number: u64, until: Instant) -> Option<&mut T> {
         self.note(until);
-        let (end, value) = self.entries.get_mut(&number)?;
+        let (end, value) = self.entries.get_mut(number)?;
         *end = until;
         Some(value)
     }
 
     pub fn remove(&mut self, number: u64) -> Option<T> {
-        self.entries.remove(&number).map(|(_, value)| value)
+        self.entries.remove(number).map(|(_, value)| value)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
-        self.entries.iter().map(|(&number, (_, value))| (number, value))
+        self.entries.iter().map(|(number, (_, value))| (number, value))
     }
 
     /// Removes the leases that `test` picks, in order of number.
     pub fn remove_if(&mut self, test: impl Fn(Instant, &T) -> bool) -> Vec<(u64, T)> {
-        let picked = self.entries.extract_if(|_, (until, value)| test(*until, value));
-        let mut removed: Vec<_> = picked.map(|(number, (_, value))| (number, value)).collect();
-        removed.sort_unstable_by_key(|&(number, _)| number);
-        self.entries.shrink_to(self.entries.len() * 2);
-        removed
+        let picked = self.entries.remove_if(|(until, value)| test(*until, value));
+        picked.into_iter().map(|(number, (_, value))| (number, value)).collect()
     }
 
     /// When to call [`Self::poll_expired`] next.
@@ -74,7 +72,7 @@ impl<T> Leases<T> {
             return Vec::new();
         }
         let expired = self.remove_if(|until, _| until <= now);
-        let next = self.entries.values().map(|&(until, _)| until).min();
+        let next = self.entries.iter().map(|(_, &(until, _))| until).min();
         self.earliest = next.map(|next| next.max(now + SCAN_INTERVAL));
         expired
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::settled::Settled;
-use crate::{message::Message, provider::Settlement};
+use crate::{message::Message, numbered::Numbered, provider::Settlement};
 
 /// Seeking costs less than reading this many settled offsets.
 pub const WORTH_A_SEEK: i64 = 10_000;
@@ -26,7 +26,7 @@ pub struct Ledger {
     /// What is read now does not follow on from the cursor, and is ignored.
     astray: bool,
     ready: BTreeMap<i64, Weighed>,
-    held: FxHashMap<i64, (Seat, Option<Weighed>)>,
+    held: Numbered<(Seat, Option<Weighed>)>,
     /// How often each unsettled message was released.
     releases: FxHashMap<i64, u32>,
     ready_bytes: usize,
@@ -49,7 +49,7 @@ impl Ledger {
             settled,
             astray: false,
             ready: BTreeMap::new(),
-            held: FxHashMap::default(),
+            held: Numbered::default(),
             releases: FxHashMap::default(),
             ready_bytes: 0,
             kept_bytes: 0,
@@ -71,7 +71,7 @@ impl Ledger {
     }
 
     pub fn holders(&self) -> impl Iterator<Item = (i64, Seat)> {
-        self.held.iter().map(|(&offset, &(seat, _))| (offset, seat))
+        self.held.iter().map(|(offset, &(seat, _))| (offset as i64, seat))
     }
 
     /// Reading has stopped, or a seek has failed.
@@ -111,7 +111,7 @@ impl Ledger {
         let open = self.settled.next_open(offset);
         if open - offset >= WORTH_A_SEEK {
             (self.cursor, self.astray) = (open, true);
-        } else if open == offset && !self.held.contains_key(&offset) {
+        } else if open == offset && self.held.get(offset as u64).is_none() {
             self.ready_bytes += record.1;
             self.ready.insert(offset, record);
         }
@@ -127,17 +127,17 @@ impl Ledger {
         } else {
             (*message, None)
         };
-        self.held.insert(offset, (seat, copy));
+        self.held.insert(offset as u64, (seat, copy));
         let releases = self.releases.get(&offset).copied().unwrap_or(0);
         Some(Taken { offset, message, weight, releases })
     }
 
     /// Does nothing unless `seat` holds the message.
     pub fn settle(&mut self, seat: Seat, offset: i64, settlement: Settlement) {
-        if self.held.get(&offset).is_none_or(|(holder, _)| *holder != seat) {
+        if self.held.get(offset as u64).is_none_or(|(holder, _)| *holder != seat) {
             return;
         }
-        let copy = self.held.remove(&offset).and_then(|(_, copy)| copy);
+        let copy = self.held.remove(offset as u64).and_then(|(_, copy)| copy);
         self.kept_bytes -= copy.as_ref().map_or(0, |(_, weight)| *weight);
         match settlement {
             Settlement::Acknowledge => {

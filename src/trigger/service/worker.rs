@@ -3,13 +3,13 @@
 use std::{collections::VecDeque, ops::Deref, sync::Arc};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use super::{Answer, Loss, Mailbox, News, Services};
 use crate::{
     access::Caller,
     error::{Error, Result, quote},
+    numbered::Numbered,
     proto::{Invocation, Outcome, OutcomeKind, Resolution},
 };
 
@@ -26,7 +26,7 @@ pub struct Worker {
 struct State {
     /// In order of number.
     outbox: VecDeque<(u64, Call)>,
-    pending: FxHashMap<u64, Pending>,
+    pending: Numbered<Pending>,
     next: u64,
     /// It takes no more invocations.
     leaving: bool,
@@ -135,8 +135,11 @@ impl Worker {
         let mut refusal = Ok(());
         let mut state = self.state.lock();
         let mut answers = Vec::with_capacity(outcomes.len());
-        for (index, outcome) in outcomes.into_iter().enumerate() {
-            match state.accept(&outcome) {
+        for (index, mut outcome) in outcomes.into_iter().enumerate() {
+            let accepted = state.accept(&outcome);
+            // Freeing it costs least on the thread that decoded it.
+            outcome.invocation_id = String::new();
+            match accepted {
                 Ok(pending) => answers.extend(pending.map(|p| (p, Answer::Outcome(outcome)))),
                 Err(error) => refusal = refusal.and(Err(error.at(format!("outcomes[{index}]")))),
             }
@@ -151,12 +154,12 @@ impl Worker {
 
     /// Whether a trigger is still waiting for this invocation's outcome.
     pub fn is_pending(&self, invocation_id: &str) -> bool {
-        invocation_id.parse().is_ok_and(|number| self.state.lock().pending.contains_key(&number))
+        invocation_id.parse().is_ok_and(|number| self.state.lock().pending.get(number).is_some())
     }
 
     /// Ends one invocation without an outcome.
     pub fn give_up(&self, invocation_id: &str, answer: Answer) {
-        let pending = invocation_id.parse().ok().and_then(|n| self.state.lock().pending.remove(&n));
+        let pending = invocation_id.parse().ok().and_then(|n| self.state.lock().pending.remove(n));
         self.answer(pending.map(|pending| (pending, answer)).into_iter().collect());
         self.changed.notify_one();
     }
@@ -166,7 +169,7 @@ impl Worker {
         let mut state = self.state.lock();
         let unsent = state.outbox.binary_search_by_key(&number, |&(number, _)| number);
         let was_sent = unsent.ok().and_then(|index| state.outbox.remove(index)).is_none();
-        let pending = state.pending.remove(&number);
+        let pending = state.pending.remove(number);
         drop(state);
         self.free(pending.iter().count());
         self.changed.notify_one();
@@ -178,7 +181,7 @@ impl Worker {
         let mut state = self.state.lock();
         state.leaving = true;
         let outbox = std::mem::take(&mut state.outbox);
-        let unsent = outbox.iter().filter_map(|(number, _)| state.pending.remove(number));
+        let unsent = outbox.iter().filter_map(|&(number, _)| state.pending.remove(number));
         let unsent = unsent.map(|pending| (pending, Answer::Unsent)).collect();
         drop(state);
         self.services.change(|pool| pool.detach(self.id));
@@ -191,22 +194,20 @@ impl Worker {
     fn lose(&self) {
         self.leave();
         let loss = Loss { error: "its worker went away before it answered".into(), crashed: true };
-        let mut lost: Vec<_> = self.state.lock().pending.drain().collect();
-        lost.sort_unstable_by_key(|&(number, _)| number);
+        let lost = self.state.lock().pending.remove_if(|_| true);
         self.answer(lost.into_iter().map(|(_, p)| (p, Answer::Unknown(loss.clone()))).collect());
         self.changed.notify_one();
     }
 
     fn answer(&self, answers: Vec<(Pending, Answer)>) {
         self.free(answers.len());
-        let mut answers = answers.into_iter().peekable();
+        let mut answers = answers.into_iter();
         while let Some((Pending { mailbox, run, .. }, answer)) = answers.next() {
             let mut together = vec![(run, answer)];
-            while let Some((next, answer)) =
-                answers.next_if(|(p, _)| Arc::ptr_eq(&p.mailbox, &mailbox))
-            {
-                together.push((next.run, answer));
-            }
+            let alike =
+                answers.as_slice().iter().take_while(|(p, _)| Arc::ptr_eq(&p.mailbox, &mailbox));
+            let count = alike.count();
+            together.extend(answers.by_ref().take(count).map(|(next, answer)| (next.run, answer)));
             let _ = mailbox.send(News::Answers(together));
         }
     }
@@ -227,9 +228,9 @@ impl State {
             let id = quote(&outcome.invocation_id);
             Error::invalid("invocation_id", format!("no invocation {id} was sent on this call"))
         })?;
-        let Some(pending) = self.pending.get(&number) else { return Ok(None) };
+        let Some(pending) = self.pending.get(number) else { return Ok(None) };
         check_outcome(outcome, pending.deliveries)?;
-        Ok(self.pending.remove(&number))
+        Ok(self.pending.remove(number))
     }
 }
 
