@@ -178,6 +178,10 @@ impl Attachment {
 #[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Subscription for Attachment {
+    fn keep_order(&self) {
+        self.inner.keep_order();
+    }
+
     async fn wait(&self, count: usize) -> Result<()> {
         self.inner.wait(count).await
     }

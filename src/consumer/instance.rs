@@ -97,7 +97,7 @@ impl Consumer {
         };
         let receiver = Receiver::start(context, options, spec.tuning, None);
         let (capacity, ack_mode) = (MAX_IN_FLIGHT, spec.ack_mode);
-        receiver.set_share(Share { capacity, partition: capacity, ack_mode });
+        receiver.set_share(Share { capacity, partition: capacity, ack_mode, serial: false });
         Self {
             name: definition.name.clone(),
             named,

@@ -130,6 +130,9 @@ pub trait Provider: Send + Sync + 'static {
 /// delivery. Settlements made before the end still take effect.
 #[async_trait]
 pub trait Subscription: Send + Sync + 'static {
+    /// Says, before the first fetch, that order is worth reading ahead for.
+    fn keep_order(&self) {}
+
     /// Lets the broker send up to `count` messages, and waits until [`fetch`](Self::fetch) may
     /// find one. With 0 it takes the credit back and returns only when the subscription fails.
     /// Cancel-safe.

@@ -113,6 +113,9 @@ fn lose(shared: &Shared, cause: Error) {
 
 /// Runs one subscription until it fails, or the receiver is to disconnect.
 async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Result<()> {
+    if shared.options.serial || shared.state.lock().share.serial {
+        subscription.keep_order();
+    }
     shared.change(|state| state.link = Some(Ok(subscription.clone())));
     shared.announce();
     let mut session = Session {
@@ -139,7 +142,7 @@ async fn renew_leases(shared: &Shared, subscription: &dyn Subscription) -> Resul
     };
     loop {
         sleep(lease / 3).await;
-        let tags: Vec<_> = shared.state.lock().tracked.keys().copied().collect();
+        let tags: Vec<_> = shared.state.lock().tracked.iter().map(|(tag, _)| tag).collect();
         if !tags.is_empty() {
             subscription.extend(tags).await?;
         }
@@ -309,7 +312,7 @@ impl Session<'_> {
         let mut next_void = void.iter().peekable();
         fetched.retain(|held| next_void.next_if_eq(&&held.ticket.tag).is_none());
         let mut state = self.shared.state.lock();
-        state.tracked.extend(tracked);
+        tracked.into_iter().for_each(|(tag, hold)| state.tracked.insert(tag, hold));
         state.settle_unseen(void, Settlement::Acknowledge);
         fetched
     }

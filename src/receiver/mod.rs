@@ -78,6 +78,8 @@ pub struct Share {
     pub capacity: usize,
     pub partition: usize,
     pub ack_mode: AckMode,
+    /// Unlike [`Options::serial`], it follows updates.
+    pub serial: bool,
 }
 
 /// What a taker must follow of its receiver.

@@ -3,7 +3,6 @@
 use std::{pin::pin, sync::Arc};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -17,6 +16,7 @@ use crate::{
     context::Context,
     error::{Confirmation, Error, Result},
     message::{Message, dead_letter::Cause},
+    numbered::Numbered,
     proto::ReceiverStatus,
     provider::{Capabilities, Settlement, Subscription, Tag},
 };
@@ -49,7 +49,7 @@ pub(super) struct State {
     pub share: Share,
     pub max_deliveries: u32,
     /// The unsettled messages that have a broker's lease to renew, or a stored body to keep.
-    pub tracked: FxHashMap<Tag, Option<BodyHold>>,
+    pub tracked: Numbered<Option<BodyHold>>,
     /// Waiting to become dead letters.
     pub condemned: Vec<Doomed>,
     /// Waiting to be acknowledged.
@@ -86,7 +86,7 @@ impl Shared {
             retired: false,
             share: Share::default(),
             max_deliveries: tuning.max_deliveries,
-            tracked: FxHashMap::default(),
+            tracked: Numbered::default(),
             condemned: Vec::new(),
             lazy: Vec::new(),
             last_taken: Instant::now(),
@@ -279,7 +279,7 @@ impl State {
         self.link = Some(Err(cause));
         self.generation += 1;
         self.window.handle_loss();
-        self.tracked.clear();
+        self.tracked = Numbered::default();
         self.condemned.clear();
         self.lazy.clear();
     }
@@ -288,6 +288,6 @@ impl State {
         if self.tracked.is_empty() {
             return Vec::new();
         }
-        tags.iter().filter_map(|tag| self.tracked.remove(tag)?).collect()
+        tags.iter().filter_map(|tag| self.tracked.remove(*tag)?).collect()
     }
 }

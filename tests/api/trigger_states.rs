@@ -131,9 +131,6 @@ async fn sigterm_lets_the_running_handler_finish_and_send_and_costs_the_rest_not
 #[tokio::test]
 async fn serial_order_holds_through_updates_suspensions_and_restarts_under_load() {
     const COUNT: u32 = 600;
-    // See docs/rabbitmq.md.
-    let keeps_order_in_a_crash =
-        !std::env::var(BROKER_VARIABLE).is_ok_and(|given| given.contains("rabbitmq://"));
     let version = |n: u32| Trigger {
         retry: retries(9, 0),
         prefetch: Some(Prefetch { count: Some(1 + n % 50), ..Default::default() }),
@@ -164,12 +161,14 @@ async fn serial_order_holds_through_updates_suspensions_and_restarts_under_load(
                 rig.delete(false).await;
                 rig.create_trigger(version(number)).await.unwrap();
             }
-            150 if keeps_order_in_a_crash => {
+            150 => {
                 rig.suspend().await;
                 rig.await_depth("in", (COUNT - number).into()).await;
                 // A confirmed send follows the acknowledgements to the disk.
                 rig.send("barrier", [message("")]).await;
                 rig.crash().await;
+                // A busy RabbitMQ can take longer to notice the crash than the server to start.
+                rig.await_depth("in", (COUNT - number).into()).await;
                 rig.resume().await;
                 worker = rig.attach().await;
                 running = worker.next().await;

@@ -1,7 +1,8 @@
 //! What one channel holds, and what it has given back. No I/O.
 //!
 //! A quorum queue keeps given-back messages in a line of their own, ahead of those that it has
-//! never delivered, in the order in which they came back. It counts each as a delivery.
+//! never delivered, in the order in which they came back. It counts each as a delivery. What a
+//! lost channel held comes back last, so it can stand behind newer messages.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -43,6 +44,8 @@ struct Held {
     identity: u64,
     /// The tag of its first delivery on this channel.
     place: Tag,
+    /// Its sender's number for it, if it was given back before.
+    sequence: Option<i64>,
     consumer: u64,
     /// Its deliveries that nobody saw.
     unseen: u32,
@@ -76,10 +79,11 @@ impl Books {
         let identity = FxBuildHasher.hash_one((self.queue, &message.id, sent, nameless));
         // `None` from a classic queue, which does not count.
         let returns = if redelivered { codec::times_given_back(&properties) } else { Some(0) };
-        let (mut place, mut unseen) = (tag, 0);
+        let (mut place, mut unseen, mut sequence) = (tag, 0, None);
         if returns.is_some_and(|returns| returns > 0) {
             place = self.leave_line(identity).unwrap_or(tag);
             unseen = self.config.refunds.take(identity);
+            sequence = codec::sequence(&properties);
         } else {
             self.handle_end_of_line();
         }
@@ -89,7 +93,7 @@ impl Books {
         let worn = returns.is_some_and(|returns| returns >= self.wear_limit);
         let worn =
             worn.then(|| Box::new(Worn { properties, body: message.body.clone(), deliveries }));
-        self.held.insert(tag, Held { identity, place, consumer, unseen, worn });
+        self.held.insert(tag, Held { identity, place, sequence, consumer, unseen, worn });
         Received { tag, message, delivery_count: deliveries }
     }
 
@@ -131,8 +135,22 @@ impl Books {
         }
     }
 
-    pub fn sort_by_place(&self, tags: &mut [Tag]) {
-        tags.sort_by_cached_key(|tag| self.held.get(tag).map(|held| held.place));
+    pub fn place(&self, tag: Tag) -> Option<Tag> {
+        Some(self.held.get(&tag)?.place)
+    }
+
+    /// Has each sender's messages from the line change places, into the order that it sent them in.
+    /// Nothing tells the order of two senders, whose clocks may differ.
+    pub fn restore_order(&mut self) {
+        let mut numbered: Vec<_> =
+            self.held.values_mut().filter(|held| held.sequence.is_some()).collect();
+        numbered.sort_by_key(|held| held.sequence);
+        let sender = |held: &Held| held.sequence.map(|sequence| sequence >> codec::COUNT_BITS);
+        for sent in numbered.chunk_by_mut(|one, next| sender(one) == sender(next)) {
+            let mut places: Vec<_> = sent.iter().map(|held| held.place).collect();
+            places.sort_unstable();
+            sent.iter_mut().zip(places).for_each(|(held, place)| held.place = place);
+        }
     }
 
     pub fn worn(&self, tag: Tag) -> Option<&Worn> {

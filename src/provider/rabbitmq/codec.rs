@@ -29,6 +29,9 @@ const DELIVERY_MODE: &str = "triggerd-delivery-mode";
 const REPLY_TO: &str = "triggerd-reply-to";
 /// The deliveries of a message before it was [renewed].
 const EARLIER_DELIVERIES: &str = "triggerd-deliveries";
+/// A random number for the sending process, above a count of its messages.
+const SEQUENCE: &str = "triggerd-sequence";
+pub const COUNT_BITS: u32 = 40;
 const DELIVERY_COUNT: &str = "x-delivery-count";
 const ROUTING_HEADERS: [&str; 2] = ["CC", "BCC"];
 const CONTENT_ENCODING: &str = "amqp_content_encoding";
@@ -44,7 +47,7 @@ const MAX_PRIORITY: u8 = 9;
 /// The end of the year 9999.
 const MAX_SECONDS: u64 = 253_402_300_799;
 
-pub fn encode(message: &Message) -> Result<BasicProperties> {
+pub fn encode(message: &Message, sequence: i64) -> Result<BasicProperties> {
     let mode = message.delivery_mode();
     let native_mode = if mode == DeliveryMode::NonPersistent { TRANSIENT } else { PERSISTENT };
     let mut native = BasicProperties::default().with_delivery_mode(native_mode);
@@ -52,6 +55,7 @@ pub fn encode(message: &Message) -> Result<BasicProperties> {
     let mut put = |name: &str, value| {
         headers.insert(name.into(), value);
     };
+    put(SEQUENCE, AMQPValue::LongLongInt(sequence));
     type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
     let texts: [(&str, &str, Setter); 4] = [
         ("id", &message.id, BasicProperties::with_message_id),
@@ -105,7 +109,7 @@ pub fn encode(message: &Message) -> Result<BasicProperties> {
             }
         }
     }
-    Ok(if headers.inner().is_empty() { native } else { native.with_headers(headers) })
+    Ok(native.with_headers(headers))
 }
 
 /// Reads any message.
@@ -148,6 +152,10 @@ pub fn times_given_back(native: &BasicProperties) -> Option<u32> {
     count(native, DELIVERY_COUNT)
 }
 
+pub fn sequence(native: &BasicProperties) -> Option<i64> {
+    number(native, SEQUENCE)
+}
+
 pub fn earlier_deliveries(native: &BasicProperties) -> u32 {
     count(native, EARLIER_DELIVERIES).unwrap_or(0)
 }
@@ -181,7 +189,11 @@ pub fn renewed(native: &BasicProperties, deliveries: u32) -> BasicProperties {
 }
 
 fn count(native: &BasicProperties, header: &str) -> Option<u32> {
-    integer(native.headers().as_ref()?.inner().get(header)?)?.try_into().ok()
+    number(native, header)?.try_into().ok()
+}
+
+fn number(native: &BasicProperties, header: &str) -> Option<i64> {
+    integer(native.headers().as_ref()?.inner().get(header)?)
 }
 
 /// `None` if the header is not one of these, or its value does not suit.
@@ -197,7 +209,7 @@ fn set_field(message: &mut Message, name: &str, value: &AMQPValue) -> Option<()>
         REPLY_TO => message.reply_to = text()?,
         BODY_KIND => message.set_body_kind(BodyKind::try_from(small()?).ok()?),
         DELIVERY_MODE => message.set_delivery_mode(DeliveryMode::try_from(small()?).ok()?),
-        DELIVERY_COUNT | EARLIER_DELIVERIES => {}
+        DELIVERY_COUNT | EARLIER_DELIVERIES | SEQUENCE => {}
         _ => return None,
     }
     Some(())

@@ -71,6 +71,11 @@ impl Intake {
         self.tap.has_room() && self.inbox.spilled.is_empty()
     }
 
+    /// Whether the broker may have more that was given back.
+    pub fn is_in_line(&self) -> bool {
+        self.books.line().is_some()
+    }
+
     /// Replaces the consumer with one that can take up to `window` more messages.
     pub async fn open(&mut self, window: usize) -> Result<()> {
         self.give_back(Vec::new(), false).await?;
@@ -151,7 +156,7 @@ impl Intake {
             self.sweep(&mut tags).await?;
         }
         self.books.handle_unseen(&tags[unseen_from..]);
-        self.books.sort_by_place(&mut tags);
+        tags.sort_by_cached_key(|tag| self.books.place(*tag));
         let worn: Vec<_> = tags.extract_if(.., |tag| self.books.worn(*tag).is_some()).collect();
         for (frames, count) in self.books.handle_given_back(&tags) {
             self.tap.requeue(&frames, count).await?;
@@ -169,6 +174,29 @@ impl Intake {
         {
             let step = if known > 0 { known } else { tags.len() - before };
             tags.extend(self.skim(step.clamp(1, SWEEP_STEP), drop).await?);
+        }
+        Ok(())
+    }
+
+    /// Takes the rest of the broker's line into the inbox, and sorts that as it was sent.
+    pub async fn restore_order(&mut self) -> Result<()> {
+        if self.is_in_line() {
+            self.shut().await?;
+        }
+        let deadline = Instant::now() + SWEEP_LIMIT;
+        let mut inbox = mem::take(&mut self.inbox);
+        let mut swept = Ok(Vec::new());
+        while swept.is_ok() && self.is_in_line() && Instant::now() < deadline {
+            let step = inbox.count().clamp(1, SWEEP_STEP).min(self.tap.safe_window());
+            swept = self.skim(step, |received| inbox.push(received)).await;
+        }
+        self.inbox = inbox;
+        swept?;
+        self.books.restore_order();
+        self.inbox.messages.make_contiguous().sort_by_key(|it| self.books.place(it.tag));
+        if !self.inbox.spilled.is_empty() {
+            let all = self.inbox.take_tags();
+            self.give_back(all, false).await?;
         }
         Ok(())
     }
@@ -219,6 +247,10 @@ impl Drop for Intake {
 impl Inbox {
     pub fn count(&self) -> usize {
         self.messages.len()
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.messages.iter().any(|received| !received.message.group_id.is_empty())
     }
 
     /// Whether there is no use in waiting for more.

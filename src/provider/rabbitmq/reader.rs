@@ -38,6 +38,9 @@ pub struct QueueReader {
     /// Messages were acknowledged since the consumer began.
     busy: bool,
     check_at: Instant,
+    keeps_order: bool,
+    /// It is not past the given-back messages that it found, which a lost channel may have reordered.
+    fresh: bool,
 }
 
 impl QueueReader {
@@ -70,6 +73,8 @@ impl QueueReader {
             granted: None,
             busy: false,
             check_at: Instant::now() + CHECK_EVERY,
+            keeps_order: false,
+            fresh: true,
         };
         if let Err(cause) = reader.bind().await {
             Box::new(reader).close().await;
@@ -81,6 +86,30 @@ impl QueueReader {
     async fn bind(&self) -> Result<()> {
         let Some(exchange) = &self.source else { return Ok(()) };
         topology::bind(&self.intake.tap.channel, &self.intake.tap.queue, exchange).await
+    }
+
+    async fn gather(&mut self, credit: Credit) -> Result<()> {
+        while !self.intake.inbox.covers(credit) {
+            self.make_room(credit).await?;
+            if self.intake.fill(credit).await? == Stop::Empty {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks over the arrivals while it is fresh, and tells whether it may have given some back.
+    async fn look_over(&mut self) -> Result<bool> {
+        let inbox = &self.intake.inbox;
+        if !self.fresh || inbox.count() == 0 {
+            return Ok(false);
+        }
+        let wants_order = self.keeps_order || inbox.has_groups();
+        self.fresh = !wants_order && self.intake.is_in_line();
+        if wants_order {
+            self.intake.restore_order().await?;
+        }
+        Ok(wants_order)
     }
 
     /// Sees to it that more can arrive. A new window is just what the credit lacks, so that a slow
@@ -104,6 +133,10 @@ impl QueueReader {
 
 #[async_trait]
 impl Reader for QueueReader {
+    fn keep_order(&mut self) {
+        self.keeps_order = true;
+    }
+
     async fn grant(&mut self, credit: Credit) -> Result<()> {
         self.granted = Some(credit);
         match self.intake.inbox.count() {
@@ -115,6 +148,10 @@ impl Reader for QueueReader {
     async fn arrivals(&mut self) -> Result<Vec<Received>> {
         loop {
             if let Some(credit) = self.granted.take_if(|_| self.intake.inbox.count() > 0) {
+                if self.fresh {
+                    // Looking over them is not cancel-safe, and is left to a fetch.
+                    return Ok(Vec::new());
+                }
                 while !self.intake.inbox.covers(credit)
                     && let Some(received) = self.intake.receive().now_or_never()
                 {
@@ -136,11 +173,9 @@ impl Reader for QueueReader {
 
     async fn fetch(&mut self, credit: Credit) -> Result<Vec<Received>> {
         self.granted = None;
-        while !self.intake.inbox.covers(credit) {
-            self.make_room(credit).await?;
-            if self.intake.fill(credit).await? == Stop::Empty {
-                break;
-            }
+        self.gather(credit).await?;
+        if self.look_over().await? {
+            self.gather(credit).await?;
         }
         Ok(self.intake.inbox.take(credit))
     }
@@ -148,6 +183,7 @@ impl Reader for QueueReader {
     async fn rest(&mut self) -> Result<Vec<Received>> {
         self.granted = None;
         self.intake.shut().await?;
+        self.look_over().await?;
         let arrived = self.intake.inbox.take(EVERYTHING);
         if arrived.is_empty() {
             self.intake.give_back(Vec::new(), false).await?;

@@ -1,6 +1,9 @@
 //! Publishing on a channel of its own, with confirms.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc, LazyLock,
+    atomic::{AtomicI64, Ordering},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -107,7 +110,8 @@ impl Publisher {
 #[async_trait]
 impl Sender for Publisher {
     async fn start(&mut self, messages: Vec<Message>) -> Result<Confirmation> {
-        let encoded = messages.into_iter().map(|message| self.outlet.encode(message));
+        let numbered = (reserve_sequence(messages.len())..).zip(messages);
+        let encoded = numbered.map(|(sequence, message)| self.outlet.encode(message, sequence));
         let encoded = encoded.collect::<Result<_>>()?;
         Ok(self.publish(encoded))
     }
@@ -117,9 +121,16 @@ impl Sender for Publisher {
     }
 }
 
+/// The first of `count` numbers.
+fn reserve_sequence(count: usize) -> i64 {
+    static NEXT: LazyLock<AtomicI64> =
+        LazyLock::new(|| (rand::random_range(0..1_i64 << 22) << codec::COUNT_BITS).into());
+    NEXT.fetch_add(count as i64, Ordering::Relaxed)
+}
+
 impl Outlet {
     /// Refuses what would close the channel, or the connection, under other messages.
-    fn encode(&self, message: Message) -> Result<(BasicProperties, Bytes)> {
+    fn encode(&self, message: Message, sequence: i64) -> Result<(BasicProperties, Bytes)> {
         let over = |field: &str, size: usize, limit: usize| {
             let text = format!("{size} bytes is over RabbitMQ's limit of {limit}");
             Err(Reason::LimitExceeded.because(text).at(field))
@@ -128,7 +139,7 @@ impl Outlet {
         if size > limit {
             return over("body", size, limit);
         }
-        let properties = codec::encode(&message)?;
+        let properties = codec::encode(&message, sequence)?;
         let room = self.client.publishing.frame_bytes().saturating_sub(HEADER_FRAMING);
         if (message.weight() - size) * MAX_EXPANSION > room {
             let written = gen_properties(&properties)(Vec::new().into());

@@ -95,7 +95,7 @@ proptest! {
         for (name, value) in properties {
             message.set_property(&name, value);
         }
-        let properties = written(&codec::encode(&message).unwrap());
+        let properties = written(&codec::encode(&message, 0).unwrap());
         let frames = header_frame(&properties).repeat(3);
         prop_assert_eq!(mended(&frames, step), frames);
         prop_assert_eq!(codec::decode(&parsed(&properties), Default::default()), message);
@@ -159,6 +159,22 @@ fn a_message_that_comes_again_keeps_its_place_and_its_count() {
 }
 
 #[test]
+fn only_the_messages_of_one_sender_change_places() {
+    let (mut books, other) = (books(), 1 << codec::COUNT_BITS);
+    for (tag, sequence) in (1..).zip([Some(other + 2), Some(9), None, Some(other + 1), Some(8)]) {
+        let mut delivery = delivery(tag, tag, 1);
+        let mut headers = delivery.properties.headers().clone().unwrap();
+        sequence.inspect(|&n| {
+            _ = headers.insert("triggerd-sequence".into(), AMQPValue::LongLongInt(n))
+        });
+        delivery.properties = delivery.properties.with_headers(headers);
+        books.handle_delivery(delivery, 1);
+    }
+    books.restore_order();
+    assert_eq!([1, 2, 3, 4, 5].map(|tag| books.place(tag).unwrap()), [4, 5, 3, 1, 2]);
+}
+
+#[test]
 fn binary_short_strings_are_percent_encoded() {
     // A table with one name, and then a correlation id.
     let properties = parsed(&[0x24, 0, 0, 0, 0, 4, 1, 0xfe, b't', 1, 3, b'a', 0xff, b'%']);
@@ -198,10 +214,10 @@ fn a_time_before_the_year_one_stays_a_property() {
 #[test]
 fn a_zero_byte_is_refused_by_name_and_escaped_in_a_foreign_message() {
     let own = Message { correlation_id: "a\0".into(), ..Message::default() };
-    assert_eq!(codec::encode(&own).unwrap_err().field(), Some("correlation_id"));
+    assert_eq!(codec::encode(&own, 0).unwrap_err().field(), Some("correlation_id"));
     let foreign = codec::decode(&parsed(b"\x04\x00\x02a\0"), "".into());
     assert_eq!(foreign.correlation_id, "a%00");
-    assert!(!written(&codec::encode(&foreign).unwrap()).is_empty());
+    assert!(!written(&codec::encode(&foreign, 0).unwrap()).is_empty());
 }
 
 #[test]
@@ -215,7 +231,7 @@ fn fuzz_rabbitmq_headers() {
         let Ok((_, native)) = parse_properties(&frame[19..frame.len() - 1]) else { return false };
         let foreign = codec::decode(&native, "body".into());
         crate::fuzzing::assert_times_are_valid(&foreign);
-        let sent = match codec::encode(&foreign) {
+        let sent = match codec::encode(&foreign, 0) {
             // The broker passes on no such number.
             Err(error) if error.to_string().contains("finite") => return false,
             sent => sent.unwrap(),

@@ -1,6 +1,6 @@
 //! What reading with a group and without one have in common.
 //!
-//! Entries are taken only by a fetch. To wait, a reader blocks in an `XREAD` on a connection of its
+//! Entries are taken only by a fetch, or just ahead of the next. To wait, a reader blocks in an `XREAD` on a connection of its
 //! own, which takes nothing: so there is never credit to call back, nothing is delivered to a
 //! reader that has died, and a new entry cannot overtake one that was given back.
 
@@ -9,7 +9,7 @@ use std::{convert::Infallible, sync::Arc};
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, OptionFuture};
 use redis::{Cmd, Value, cmd};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     error::{Confirmation, Error, Reason, Result},
+    numbered::Numbered,
     provider::{
         Credit, Received, Settlement, Tag,
         remote::{ANSWER_LIMIT, Reader, unavailable},
@@ -34,6 +35,11 @@ const BLOCK_MILLIS: u64 = 10_000;
 pub trait Cursor: Send + 'static {
     /// Takes what was given back, and then new entries. Fewer than `count` means all.
     async fn take(&mut self, count: usize) -> Result<Vec<Entry>>;
+
+    /// Takes what was read ahead.
+    async fn rest(&mut self) -> Result<Vec<Entry>> {
+        Ok(Vec::new())
+    }
 
     /// The streams in which an entry after the given id is a reason to take again.
     fn news(&self) -> Vec<(&str, Id)>;
@@ -55,7 +61,7 @@ pub trait Cursor: Send + 'static {
 pub struct StreamReader<C> {
     shared: Arc<Shared>,
     cursor: C,
-    held: FxHashMap<Tag, Id>,
+    held: Numbered<Id>,
     next_tag: Tag,
     granted: bool,
     /// When to have a fetch look again without news, for entries whose lease has run out.
@@ -74,7 +80,7 @@ impl<C: Cursor> StreamReader<C> {
         Self {
             shared,
             cursor,
-            held: FxHashMap::default(),
+            held: Numbered::default(),
             next_tag: 0,
             granted: false,
             look_at: Instant::now(),
@@ -114,14 +120,19 @@ impl<C: Cursor> StreamReader<C> {
     }
 
     /// A reader whose lease ran out can claim what it still holds. Once is enough.
-    fn drop_held(&self, entries: &mut Vec<Entry>) {
+    fn hold(&mut self, mut entries: Vec<Entry>) -> impl Iterator<Item = Received> {
         if entries.iter().any(|entry| entry.deliveries > 1) {
             let mut new: FxHashSet<_> = entries.iter().map(|entry| entry.id).collect();
-            for id in self.held.values() {
+            for (_, id) in self.held.iter() {
                 new.remove(id);
             }
-            entries.retain(|entry| new.contains(&entry.id));
+            entries.retain(|entry| new.remove(&entry.id));
         }
+        entries.into_iter().map(|Entry { id, message, deliveries }| {
+            self.next_tag += 1;
+            self.held.insert(self.next_tag, id);
+            Received { tag: self.next_tag, message, delivery_count: deliveries }
+        })
     }
 }
 
@@ -164,14 +175,9 @@ impl<C: Cursor> Reader for StreamReader<C> {
         (self.granted, self.look_at) = (false, Instant::now());
         let mut received = Vec::new();
         while let wanted @ 1.. = credit.count.saturating_sub(received.len()) {
-            let mut entries = self.cursor.take(wanted).await?;
+            let entries = self.cursor.take(wanted).await?;
             let drained = entries.len() < wanted;
-            self.drop_held(&mut entries);
-            received.extend(entries.into_iter().map(|Entry { id, message, deliveries }| {
-                self.next_tag += 1;
-                self.held.insert(self.next_tag, id);
-                Received { tag: self.next_tag, message, delivery_count: deliveries }
-            }));
+            received.extend(self.hold(entries));
             if drained {
                 self.look_at = Instant::now() + self.shared.period();
                 break;
@@ -182,11 +188,12 @@ impl<C: Cursor> Reader for StreamReader<C> {
 
     async fn rest(&mut self) -> Result<Vec<Received>> {
         self.granted = false;
-        Ok(Vec::new())
+        let entries = self.cursor.rest().await?;
+        Ok(self.hold(entries).collect())
     }
 
     async fn settle(&mut self, tags: Vec<Tag>, settlement: Settlement) -> Result<Confirmation> {
-        let mut ids: Vec<_> = tags.iter().filter_map(|tag| self.held.remove(tag)).collect();
+        let mut ids: Vec<_> = tags.iter().filter_map(|tag| self.held.remove(*tag)).collect();
         ids.sort_unstable();
         if settlement != Settlement::Acknowledge {
             self.look_at = Instant::now();
@@ -195,7 +202,12 @@ impl<C: Cursor> Reader for StreamReader<C> {
     }
 
     async fn extend(&mut self, tags: Vec<Tag>) -> Result<()> {
-        let ids = tags.iter().filter_map(|tag| self.held.get(tag).copied()).collect();
+        // A taker that has slowed down might not get to these within their lease.
+        let ahead: Vec<_> = self.cursor.rest().await?.into_iter().map(|entry| entry.id).collect();
+        if !ahead.is_empty() {
+            self.cursor.settle(ahead, Settlement::Return).await?;
+        }
+        let ids = tags.iter().filter_map(|tag| self.held.get(*tag).copied()).collect();
         self.cursor.extend(ids).await
     }
 

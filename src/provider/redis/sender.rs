@@ -20,6 +20,8 @@ use crate::{
 
 /// Senders trim too, since a topic may have no reader, and a queue only native ones.
 const TRIM_PERIOD: Duration = Duration::from_secs(1);
+/// Redis syncs for each transaction, so a few large ones go faster than many small ones.
+const MOST_UNDER_WAY: usize = 4;
 
 pub struct StreamSender {
     connection: Connection,
@@ -47,12 +49,20 @@ impl StreamSender {
 
 #[async_trait]
 impl Sender for StreamSender {
-    async fn start(&mut self, messages: Vec<Message>) -> Result<Confirmation> {
+    fn most_under_way(&self) -> Option<usize> {
+        Some(MOST_UNDER_WAY)
+    }
+
+    fn check(&self, messages: &[Message]) -> Result<()> {
         // Redis would answer by dropping the connection.
         if messages.iter().any(|message| message.body.len() > self.max_body) {
             let text = format!("Redis takes at most {} bytes in a message", self.max_body);
             return Err(Reason::LimitExceeded.because(text).at("body"));
         }
+        Ok(())
+    }
+
+    async fn start(&mut self, messages: Vec<Message>) -> Result<Confirmation> {
         let adds = messages.into_iter().map(|message| entry::add(&self.stream, &message));
         let answers = match adds.len() {
             0 | 1 => self.connection.begin(pipeline(adds)),

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    iter,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -12,7 +13,7 @@ use std::{
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{Semaphore, mpsc, oneshot},
     time::{Instant, timeout, timeout_at},
 };
 use tokio_util::task::TaskTracker;
@@ -28,6 +29,9 @@ use crate::{
 };
 
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// No further call joins a send whose bodies have this many bytes, or that has this many messages.
+const JOINED_BYTES: usize = 768 << 10;
+const JOINED_MESSAGES: usize = 1000;
 
 struct Job {
     messages: Vec<Message>,
@@ -49,7 +53,13 @@ struct Outlet {
     sender: Box<dyn Sender>,
     failed: Arc<AtomicBool>,
     confirming: TaskTracker,
+    /// See [`Sender::most_under_way`].
+    turns: Option<Arc<Semaphore>>,
 }
+
+/// Calls that go in one send, each with its number of messages.
+#[derive(Default)]
+struct Callers(Vec<(usize, oneshot::Sender<Result<()>>)>);
 
 impl Lanes {
     pub fn new(link: Link) -> Arc<Self> {
@@ -83,7 +93,7 @@ impl Lanes {
         let mut outlet = None;
         loop {
             match timeout(idle_limit, jobs.recv()).await {
-                Ok(Some(job)) => self.start(&to, &mut outlet, job).await,
+                Ok(Some(job)) => self.start(&to, &mut outlet, job, &mut jobs).await,
                 Ok(None) => break,
                 Err(_) => {
                     let mut open = self.open.lock();
@@ -99,20 +109,37 @@ impl Lanes {
         }
     }
 
-    async fn start(&self, to: &Destination, slot: &mut Option<Outlet>, job: Job) {
-        let Job { messages, deadline, answer } = job;
+    async fn start(
+        &self,
+        to: &Destination,
+        slot: &mut Option<Outlet>,
+        job: Job,
+        waiting: &mut mpsc::UnboundedReceiver<Job>,
+    ) {
+        let deadline = job.deadline;
+        // The sends under way end before the deadline, and may leave the outlet unfit.
+        let mut turn = None;
+        if let Some(turns) = slot.as_ref().and_then(|outlet| outlet.turns.clone()) {
+            turn = turns.acquire_owned().await.ok();
+        }
         let outlet = match timeout_at(deadline, self.outlet(to, slot)).await {
             Ok(Ok(outlet)) if Instant::now() < deadline => outlet,
-            Ok(Err(cause)) => return drop(answer.send(Err(cause))),
-            _ => return drop(answer.send(Err(silent()))),
+            Ok(Err(cause)) => return drop(job.answer.send(Err(cause))),
+            _ => return drop(job.answer.send(Err(silent()))),
         };
+        let more = iter::from_fn(|| turn.as_ref().and_then(|_| waiting.try_recv().ok()));
+        let (messages, callers) = outlet.join(iter::once(job).chain(more));
+        if callers.0.is_empty() {
+            return;
+        }
         let (live, failed) = (outlet.live.clone(), outlet.failed.clone());
         let started = written(&live, deadline, outlet.sender.start(messages)).await;
         failed.fetch_or(started.is_err(), Ordering::Relaxed);
         outlet.confirming.spawn(async move {
             let result = async { written(&live, deadline, started?).await }.await;
             failed.fetch_or(result.is_err(), Ordering::Relaxed);
-            let _ = answer.send(result);
+            callers.tell(result);
+            drop(turn);
         });
     }
 
@@ -135,18 +162,52 @@ impl Lanes {
         }
         let outlet = match slot.take() {
             Some(outlet) => outlet,
-            None => Outlet {
-                sender: live.call(live.session.sender(to)).await?,
-                live,
-                failed: Arc::default(),
-                confirming: TaskTracker::new(),
-            },
+            None => {
+                let sender = live.call(live.session.sender(to)).await?;
+                let turns = sender.most_under_way().map(|most| Arc::new(Semaphore::new(most)));
+                let (failed, confirming) = Default::default();
+                Outlet { sender, live, failed, confirming, turns }
+            }
         };
         Ok(slot.insert(outlet))
     }
 }
 
+impl Callers {
+    fn tell(self, result: Result<()>) {
+        if result.is_ok() || self.0.len() == 1 {
+            return self.0.into_iter().for_each(|(_, answer)| drop(answer.send(result.clone())));
+        }
+        let mut items =
+            Error::each(result, self.0.iter().map(|(count, _)| count).sum()).into_iter();
+        for (count, answer) in self.0 {
+            let _ = answer.send(Error::batch(items.by_ref().take(count).collect()));
+        }
+    }
+}
+
 impl Outlet {
+    /// Takes as many calls as go in one send, and answers those that the sender refuses.
+    fn join(&self, jobs: impl Iterator<Item = Job>) -> (Vec<Message>, Callers) {
+        let (mut joined, mut callers, mut bytes) = (Vec::new(), Callers::default(), 0);
+        for Job { messages, answer, .. } in jobs {
+            if let Err(refusal) = self.sender.check(&messages) {
+                let _ = answer.send(Err(refusal));
+                continue;
+            }
+            bytes += messages.iter().map(|message| message.body.len()).sum::<usize>();
+            callers.0.push((messages.len(), answer));
+            match joined.is_empty() {
+                true => joined = messages,
+                false => joined.extend(messages),
+            }
+            if bytes >= JOINED_BYTES || joined.len() >= JOINED_MESSAGES {
+                break;
+            }
+        }
+        (joined, callers)
+    }
+
     async fn close(self) {
         self.confirming.close();
         self.confirming.wait().await;

@@ -108,6 +108,16 @@ pub trait Session: Send + Sync + 'static {
 /// Sends to one destination. It is replaced after any failure, and closed when idle.
 #[async_trait]
 pub trait Sender: Send + 'static {
+    /// Set if the broker spends much on each send. Calls beyond this many wait, and go as one.
+    fn most_under_way(&self) -> Option<usize> {
+        None
+    }
+
+    /// Refuses a call before it can be joined with others.
+    fn check(&self, _messages: &[Message]) -> Result<()> {
+        Ok(())
+    }
+
     /// Puts the messages on their way, behind all earlier ones, and does not wait for the broker's
     /// answer. An `Err` says that none of them left.
     async fn start(&mut self, messages: Vec<Message>) -> Result<Confirmation>;
@@ -125,6 +135,9 @@ pub trait Sender: Send + 'static {
 /// Only [`arrivals`](Self::arrivals) is cancelled in the normal course.
 #[async_trait]
 pub trait Reader: Send + 'static {
+    /// See [`Subscription::keep_order`](super::Subscription::keep_order).
+    fn keep_order(&mut self) {}
+
     /// Lets the broker send up to `credit` from now on, in place of any earlier credit.
     async fn grant(&mut self, credit: Credit) -> Result<()>;
 

@@ -107,6 +107,7 @@ impl Pump {
 
     async fn perform(&mut self, command: Command) -> Result<()> {
         match command {
+            Command::KeepOrder => self.reader.keep_order(),
             Command::Wait(count, answer) => {
                 if count > 0 {
                     self.rest_at = None;
@@ -155,7 +156,7 @@ impl Pump {
                 }
             }
             Command::Extend(tags, answer) => {
-                let tags = self.stock.reader_tags(&tags);
+                let tags = self.stock.leased(&tags);
                 if !tags.is_empty() {
                     self.live.call(self.reader.extend(tags)).await?;
                 }

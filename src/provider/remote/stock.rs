@@ -7,6 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::{
     message::time,
+    numbered::Numbered,
     provider::{Credit, Received, Settlement, SubscriptionSpec, Tag},
 };
 
@@ -20,7 +21,7 @@ pub(super) struct Stock {
     arrived: VecDeque<Received>,
     arrived_bytes: usize,
     /// Everything unsettled, also what has only arrived.
-    held: FxHashMap<Tag, Mark>,
+    held: Numbered<Mark>,
     /// Tags are our own, since a reader's change with each delivery and so say nothing of order.
     last_tag: Tag,
     /// The tags of released messages by identity, which they get back when they come again.
@@ -50,7 +51,7 @@ impl Stock {
         Self {
             arrived: VecDeque::new(),
             arrived_bytes: 0,
-            held: FxHashMap::default(),
+            held: Numbered::default(),
             last_tag: 0,
             released: FxHashMap::default(),
             heavy: 0,
@@ -64,9 +65,10 @@ impl Stock {
         !self.arrived.is_empty()
     }
 
-    /// The reader's tags for those of `tags` that are held.
-    pub fn reader_tags(&self, tags: &[Tag]) -> Vec<Tag> {
-        tags.iter().filter_map(|tag| Some(self.held.get(tag)?.reader_tag)).collect()
+    /// The reader's tags for those of `tags` that are held, and for what nobody has fetched.
+    pub fn leased(&self, tags: &[Tag]) -> Vec<Tag> {
+        let unseen = self.arrived.iter().map(|received| &received.tag);
+        tags.iter().chain(unseen).filter_map(|tag| Some(self.held.get(*tag)?.reader_tag)).collect()
     }
 
     /// The credit for a taker that waits for `count` messages.
@@ -151,11 +153,9 @@ impl Stock {
     pub fn handed_out(&self) -> Vec<Tag> {
         let mut held = self.held.clone();
         for received in &self.arrived {
-            held.remove(&received.tag);
+            held.remove(received.tag);
         }
-        let mut tags: Vec<_> = held.into_keys().collect();
-        tags.sort_unstable();
-        tags
+        held.remove_if(|_| true).into_iter().map(|(tag, _)| tag).collect()
     }
 
     /// Takes messages off the books, and returns the reader's tags for those that were on them.
@@ -165,7 +165,7 @@ impl Stock {
             self.released.clear();
         }
         tags.retain_mut(|tag| {
-            let Some(Mark { reader_tag, identity, returns }) = self.held.remove(tag) else {
+            let Some(Mark { reader_tag, identity, returns }) = self.held.remove(*tag) else {
                 return false;
             };
             if settlement == Settlement::Release {

@@ -17,6 +17,7 @@ use crate::{
 pub(super) type Answer<T = ()> = oneshot::Sender<Result<T>>;
 
 pub(super) enum Command {
+    KeepOrder,
     Wait(usize, Answer),
     Fetch(Credit, Answer<Vec<Received>>),
     Settle(Vec<Tag>, Settlement, Answer),
@@ -73,6 +74,10 @@ impl Handle {
 
 #[async_trait]
 impl Subscription for Handle {
+    fn keep_order(&self) {
+        let _ = self.commands.send(Command::KeepOrder);
+    }
+
     async fn wait(&self, count: usize) -> Result<()> {
         self.ask(|answer| Command::Wait(count, answer)).await
     }

@@ -146,10 +146,10 @@ impl Engine {
     fn share(&self, capacity: usize, sources: usize) -> Share {
         let ack_mode = self.plan.ack_mode;
         if self.plan.is_serial() {
-            return Share { capacity, partition: capacity, ack_mode };
+            return Share { capacity, partition: capacity, ack_mode, serial: true };
         }
         let partition = capacity + MAX_WAITING / sources.max(1);
-        Share { capacity: partition * sources, partition, ack_mode }
+        Share { capacity: partition * sources, partition, ack_mode, serial: false }
     }
 
     fn open(&self, subscription: SubscriptionSpec, origin: Option<Arc<Origin>>) -> Inlet {

@@ -75,8 +75,9 @@ end
 function operations.acknowledge(group, ...)
   local all = call('XACK', stream, group, ...) == select('#', ...)
   local found = survey()
-  -- Trimming alone would free nothing behind one old message.
-  if all and is_plain_queue(found) then call('XDEL', stream, ...) else trim(found) end
+  -- Trimming costs less, but would free nothing behind one old message. The ids are in order.
+  local oldest = all and is_plain_queue(found) and call('XPENDING', stream, group, '-', '+', 1)[1]
+  if oldest and sorts_before(oldest[1], (select(-1, ...))) then call('XDEL', stream, ...) else trim(found) end
 end
 
 function operations.extend(group, consumer, ...)

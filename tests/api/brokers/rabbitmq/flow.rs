@@ -1,6 +1,6 @@
 //! Credit, order, delivery counts and depths, which the protocol does not give by itself.
 
-use lapin::types::AMQPValue;
+use lapin::{options::BasicNackOptions, types::AMQPValue};
 use triggerd::{
     error::Reason,
     message::Message,
@@ -8,7 +8,7 @@ use triggerd::{
     selector::Selector,
 };
 
-use super::{PLENTY, Rig, durable, message, numbers, open, queue, text, until};
+use super::{PLENTY, Rig, durable, message, name, numbers, open, queue, text, until};
 
 #[tokio::test]
 #[ignore = "needs scripts/broker"]
@@ -98,6 +98,45 @@ async fn a_message_keeps_its_place_among_those_that_another_gave_back() {
     second.settle(&second.expect(0..3).await, Settlement::Release).await;
     let counts = second.expect(0..30).await.into_iter().map(|taken| taken.delivery_count);
     assert_eq!(Vec::from_iter(counts), [vec![3; 3], vec![2; 17], vec![1; 10]].concat());
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
+async fn what_a_lost_channel_held_comes_before_what_it_had_given_back() {
+    let rig = Rig::new().await;
+    // The second is too heavy to be sorted in memory. In the third, groups ask for the order.
+    for (count, size, grouped) in [(300, 1, false), (40, 1 << 20, false), (40, 1, true)] {
+        let queue = queue();
+        let sized = |number| {
+            let group_id = if grouped && number != 10 { "a" } else { "" }.into();
+            Message { body: vec![0; size].into(), group_id, ..message(number) }
+        };
+        rig.provider.send(&queue.destination, (0..count).map(sized).collect()).await.unwrap();
+        let lost = rig.connection.create_channel().await.unwrap();
+        for number in 0..count - 5 {
+            let got = lost.basic_get(name(&queue), Default::default()).await.unwrap();
+            assert_eq!(got.unwrap().delivery_tag, number as u64 + 1);
+        }
+        let requeue = BasicNackOptions { multiple: false, requeue: true };
+        for tag in 11..=20 {
+            lost.basic_nack(tag, requeue).await.unwrap();
+        }
+        let waiting = async || rig.provider.backlog_depth(&queue).await.unwrap().unwrap() as usize;
+        until(async || waiting().await == 15).await;
+        lost.close(200, "".into()).await.unwrap();
+        until(async || waiting().await == count).await;
+        let taker = rig.subscribe(&queue).await;
+        let mut taken = Vec::new();
+        match grouped {
+            true => taken = taker.expect(10..11).await,
+            false => taker.0.keep_order(),
+        }
+        let rest = taker.take(count - taken.len()).await;
+        let expected = (0..count).filter(|&number| !grouped || number != 10);
+        assert_eq!(numbers(&rest), Vec::from_iter(expected));
+        let counts = taken.iter().chain(&rest).map(|taken| taken.delivery_count);
+        assert_eq!(Vec::from_iter(counts), [vec![2; count - 5], vec![1; 5]].concat());
+    }
 }
 
 #[tokio::test]

@@ -36,7 +36,7 @@ mod conformance {
 struct Rig {
     provider: Arc<dyn Provider>,
     native: Channel,
-    _connection: Connection,
+    connection: Connection,
     broker: Broker,
 }
 
@@ -55,7 +55,7 @@ impl Rig {
         let connection = Connection::connect(&url, Default::default()).await.unwrap();
         let native = connection.create_channel().await.unwrap();
         native.confirm_select(Default::default()).await.unwrap();
-        Self { provider: open(settings).unwrap(), native, _connection: connection, broker }
+        Self { provider: open(settings).unwrap(), native, connection, broker }
     }
 
     /// A durable queue that a native program has declared.

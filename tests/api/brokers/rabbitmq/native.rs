@@ -58,6 +58,7 @@ async fn a_native_consumer_sees_an_ordinary_message() {
     sent.set_property("amqp_content_encoding", Value::StringValue("gzip".into()));
     rig.provider.send(&queue.destination, vec![sent]).await.unwrap();
     let got = get(&rig, queue.destination.name()).await;
+    let sequence = got.properties.headers().as_ref().unwrap().inner()["triggerd-sequence"].clone();
     let expected = BasicProperties::default()
         .with_message_id("1".into())
         .with_correlation_id("ü".into())
@@ -71,6 +72,7 @@ async fn a_native_consumer_sees_an_ordinary_message() {
             ("grüße", text("")),
             ("short", AMQPValue::ShortInt(-3)),
             ("binary", AMQPValue::ByteArray(vec![0, 255].into())),
+            ("triggerd-sequence", sequence),
             ("triggerd-send-time", AMQPValue::LongLongInt(7_500)),
             ("triggerd-expire-time", AMQPValue::LongLongInt(8_000)),
             ("triggerd-reply-to", text("queue://answers")),

@@ -1,6 +1,7 @@
 //! The Redis Streams provider.
 
 mod faults;
+mod flow;
 mod interop;
 mod leases;
 mod space;
