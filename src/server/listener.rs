@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::Server};
 
 use super::{
+    gather::Gathering,
     handshakes::Handshakes,
     seats::{self, Seats},
     security_config::SocketAccess,
@@ -140,7 +141,9 @@ impl Listener {
             .layer(intake)
             .add_routes(routes);
         let incoming = stream::unfold(Seats::new(self, seats::in_http2), async |mut listener| {
-            Some((io::Result::Ok(serve::Listener::accept(&mut listener).await.0), listener))
+            let (socket, _) = serve::Listener::accept(&mut listener).await;
+            let socket = Socket { io: Box::new(Gathering::new(socket.io)), ..socket };
+            Some((io::Result::Ok(socket), listener))
         });
         if let Err(cause) = router.serve_with_incoming_shutdown(incoming, stop.cancelled()).await {
             tracing::error!(%cause, "the gRPC listener failed");

@@ -13,6 +13,7 @@ mod fault;
 mod file_config;
 mod formats;
 mod forward_config;
+mod gather;
 mod handshakes;
 mod http;
 mod listener;
