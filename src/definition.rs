@@ -61,7 +61,7 @@ pub async fn store(
     value: Option<Vec<u8>>,
 ) -> Result<()> {
     let (name, value) = (name.to_owned(), value.map(Into::into));
-    state.commit(vec![Change::Define { kind, name, value }]).await
+    state.commit(&[Change::Define { kind, name, value }]).await
 }
 
 /// Stores what `edit` makes of a shared definition, or with `None` removes it. It is repeated if

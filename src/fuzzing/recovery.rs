@@ -114,7 +114,7 @@ fn fuzz_journal_recovery() {
         let state = Local::open(dir.path()).unwrap();
         for (name, value) in (0..COUNT).map(definition) {
             let change = Change::Define { kind: Kind::Trigger, name, value: Some(value) };
-            state.commit(vec![change]).await.unwrap();
+            state.commit(&[change]).await.unwrap();
         }
         state.close().await;
         Template::of(dir.path(), is_journal)

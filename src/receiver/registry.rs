@@ -164,6 +164,6 @@ impl Receivers {
 
     fn store(&self, name: &str, value: Option<Vec<u8>>) -> Confirmation {
         let (name, value) = (format!("{ORDER_PREFIX}{name}"), value.map(Into::into));
-        self.0.state.commit(vec![state::Change::Define { kind: Kind::Setting, name, value }])
+        self.0.state.commit(&[state::Change::Define { kind: Kind::Setting, name, value }])
     }
 }

@@ -48,7 +48,7 @@ pub fn mark(trigger: &str, key: &str, mark: Option<Mark>, expires: i64) -> Chang
 
 pub fn join(trigger: &str, key: &str, expires: Option<i64>, part: Option<Part>) -> Change {
     let (join, part) = (open_join(expires), part.map(Box::new));
-    Change::Join { trigger: trigger.into(), key: key.into(), join, part }
+    Change::Join { trigger: trigger.into(), key: key.into(), join, part, is_new: false }
 }
 
 pub fn close(trigger: &str, key: &str) -> Change {
@@ -81,7 +81,7 @@ async fn join_of(state: &dyn State, trigger: &str, key: &str) -> (Option<OpenJoi
 
 async fn commit_each(state: &dyn State, changes: impl IntoIterator<Item = Change>) {
     for change in changes {
-        state.commit(vec![change]).await.unwrap();
+        state.commit(&[change]).await.unwrap();
     }
 }
 
@@ -107,8 +107,8 @@ pub async fn the_last_mark_counts_until_it_expires(state: &dyn State) {
 }
 
 pub async fn commits_apply_in_order_without_being_awaited(state: &dyn State) {
-    let write = |n: u32| state.commit(vec![define(Kind::Setting, "n", Some(&n.to_string()))]);
-    drop(state.commit(vec![mark("t", "k", Some(Mark::Started), LATER)]));
+    let write = |n: u32| state.commit(&[define(Kind::Setting, "n", Some(&n.to_string()))]);
+    drop(state.commit(&[mark("t", "k", Some(Mark::Started), LATER)]));
     let confirmations: Vec<_> = (0..100).map(write).collect();
     try_join_all(confirmations.into_iter().rev()).await.unwrap();
     assert_eq!(state.definitions(Kind::Setting).await.unwrap()[0].1, "99");
@@ -177,9 +177,9 @@ pub async fn any_text_is_a_key(state: &dyn State) {
 }
 
 pub async fn closing_finishes_commits_and_refuses_more(state: &dyn State) {
-    let under_way = state.commit(vec![close("t", "k")]);
+    let under_way = state.commit(&[close("t", "k")]);
     state.close().await;
     under_way.await.unwrap();
-    assert!(state.commit(vec![close("t", "k")]).await.is_err());
+    assert!(state.commit(&[close("t", "k")]).await.is_err());
     state.close().await;
 }

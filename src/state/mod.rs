@@ -34,7 +34,7 @@ use crate::{
 pub trait State: BodyHolder {
     /// Applies the changes, all or none, in order within and across calls, and confirms once they
     /// are durable. It starts before it returns, and never blocks.
-    fn commit(&self, changes: Vec<Change>) -> Confirmation;
+    fn commit(&self, changes: &[Change]) -> Confirmation;
 
     /// The definitions of one kind, in order of name.
     async fn definitions(&self, kind: Kind) -> Result<Vec<(String, Bytes)>>;
@@ -79,8 +79,9 @@ pub enum Change {
     Define { kind: Kind, name: String, value: Option<Bytes> },
     /// Sets a history entry, or with no mark removes it. The store sweeps it after `expires`.
     Mark { trigger: Arc<str>, key: String, mark: Option<Mark>, expires: i64 },
-    /// Opens or rewrites a join, and adds `part` to those that it has.
-    Join { trigger: Arc<str>, key: String, join: OpenJoin, part: Option<Box<Part>> },
+    /// Opens or rewrites a join, and adds `part` to those that it has. With `is_new` the caller
+    /// knows that the key has no join.
+    Join { trigger: Arc<str>, key: String, join: OpenJoin, part: Option<Box<Part>>, is_new: bool },
     /// Removes a join with its parts.
     CloseJoin { trigger: Arc<str>, key: String },
     /// Removes a trigger's history and joins.

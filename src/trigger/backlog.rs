@@ -119,7 +119,7 @@ impl Triggers {
         for source in &plan.sources {
             plan.connection.discard(&source.subscription).await?;
         }
-        let forgetting = state.commit(vec![Change::Forget { trigger: plan.name.clone() }]);
+        let forgetting = state.commit(&[Change::Forget { trigger: plan.name.clone() }]);
         let late = "the trigger is deleted, but its history and joins are not yet removed";
         timeout(FORGETTING, forgetting)
             .await

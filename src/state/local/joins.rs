@@ -102,6 +102,7 @@ pub fn flush(
     let (mut expiries, mut old_parts, mut new_parts) = (Vec::new(), Vec::new(), Vec::new());
     for (key, edit) in joins {
         let old = match edit.join {
+            Some(_) if edit.is_new => None,
             Some(_) => rows.get(key.as_bytes())?.map(|row| decode::<Row>(row.value())),
             None => rows.remove(key.as_bytes())?.map(|row| decode(row.value())),
         };

@@ -132,10 +132,11 @@ impl Journal {
     }
 
     /// Writes `commits` as one record and syncs it.
-    pub fn append(&mut self, commits: &[Vec<u8>]) -> Result<()> {
-        let length = u32::try_from(commits.iter().map(Vec::len).sum::<usize>()).map_err(|_| {
-            Reason::LimitExceeded.because("a commit to the state is above 4 GiB; split it")
-        })?;
+    pub fn append(&mut self, commits: &[&[u8]]) -> Result<()> {
+        let length = u32::try_from(commits.iter().map(|commit| commit.len()).sum::<usize>())
+            .map_err(|_| {
+                Reason::LimitExceeded.because("a commit to the state is above 4 GiB; split it")
+            })?;
         if length == 0 {
             return Ok(());
         }
@@ -158,7 +159,7 @@ impl Journal {
         Ok(())
     }
 
-    fn frame(&self, commits: &[Vec<u8>], length: u32) -> Vec<u8> {
+    fn frame(&self, commits: &[&[u8]], length: u32) -> Vec<u8> {
         let size = HEADER + length as usize;
         let mut record = Vec::with_capacity(size);
         record.resize(HEADER, 0);

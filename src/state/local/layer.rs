@@ -43,6 +43,8 @@ pub struct Edits {
 pub struct JoinEdit {
     /// The parts below this layer are gone.
     pub closed: bool,
+    /// There is no join below this layer, so closing it leaves nothing to remember.
+    pub is_new: bool,
     /// Encoded; absent if the join is closed now.
     pub join: Option<Box<[u8]>>,
     pub expires: Option<i64>,
@@ -52,7 +54,7 @@ pub struct JoinEdit {
 pub struct NewPart {
     pub source: Box<str>,
     pub body: Box<str>,
-    pub encoded: Box<[u8]>,
+    pub encoded: Bytes,
 }
 
 impl JoinEdit {
@@ -111,7 +113,8 @@ impl Edits {
                     *weight += MARK_WEIGHT;
                 }
             }
-            Edit::Join { key, expires, join } => self.edit_join(key, weight, |edit| {
+            Edit::Join { key, expires, join, is_new } => self.edit_join(key, weight, |edit| {
+                edit.is_new |= is_new && edit.join.is_none() && !edit.closed;
                 edit.join = Some(join.into());
                 edit.expires = expires;
             }),
@@ -119,11 +122,15 @@ impl Edits {
                 edit.parts.retain(|part| &*part.source != source);
                 edit.parts.reserve_exact(1);
                 let (source, body) = (source.into(), body.into());
-                edit.parts.push(NewPart { source, body, encoded: part.into() });
+                edit.parts.push(NewPart { source, body, encoded: Bytes::copy_from_slice(part) });
             }),
-            Edit::CloseJoin { key } => self.edit_join(key, weight, |edit| {
-                *edit = JoinEdit { closed: true, ..JoinEdit::default() };
-            }),
+            Edit::CloseJoin { key } => {
+                let old = self.joins.remove(key);
+                *weight -= old.as_ref().map_or(0, |old| ENTRY_WEIGHT + key.len() + old.weight());
+                if !old.is_some_and(|old| old.is_new) {
+                    self.edit_join(key, weight, |edit| edit.closed = true);
+                }
+            }
             Edit::Forget => {
                 *weight += ENTRY_WEIGHT;
                 *self = Self { forgotten: true, ..Self::default() };
@@ -132,10 +139,13 @@ impl Edits {
     }
 
     fn edit_join(&mut self, key: &str, weight: &mut usize, change: impl FnOnce(&mut JoinEdit)) {
-        let edit = self.joins.entry(key.into()).or_insert_with(|| {
-            *weight += ENTRY_WEIGHT + key.len();
-            JoinEdit::default()
-        });
+        let edit = match self.joins.get_mut(key) {
+            Some(edit) => edit,
+            None => {
+                *weight += ENTRY_WEIGHT + key.len();
+                self.joins.entry(key.into()).or_default()
+            }
+        };
         *weight -= edit.weight();
         change(edit);
         *weight += edit.weight();

@@ -54,7 +54,10 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
-use tokio::{sync::oneshot, task::spawn_blocking};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::spawn_blocking,
+};
 
 use self::{
     database::{Check, Database, Snapshot},
@@ -62,7 +65,7 @@ use self::{
     journal::Journal,
     keeper::{Keeper, Signal},
     runs::Secret,
-    view::View,
+    view::{Joins, View},
     writer::{Request, Writer},
 };
 use super::{Change, Kind, Mark, OpenJoin, Part, State};
@@ -73,11 +76,14 @@ use crate::{
 
 /// The memory at which a layer is frozen.
 const LAYER_BYTES: usize = 4 << 20;
+/// Each read takes a thread, and each thread comes to keep memory of its own.
+const READS_AT_ONCE: usize = 2;
 
 /// The state of one server. All its async functions are cancel-safe.
 pub struct Local {
     view: Arc<RwLock<View>>,
     secret: Secret,
+    reading: Semaphore,
     writer: mpsc::Sender<Request>,
     keeper: mpsc::Sender<Signal>,
     threads: Arc<Mutex<Vec<JoinHandle<()>>>>,
@@ -119,7 +125,8 @@ impl Local {
         let (writer, requests) = mpsc::channel();
         let (keeper, signals) = mpsc::channel();
         let (progressed, progress) = mpsc::sync_channel(1);
-        let local = Self { view, secret, writer, keeper, threads: Arc::default() };
+        let reading = Semaphore::new(READS_AT_ONCE);
+        let local = Self { view, secret, reading, writer, keeper, threads: Arc::default() };
         let keeper = Keeper::new(disk.clone(), database, local.view.clone(), progressed);
         let writer = Writer {
             journal,
@@ -153,6 +160,7 @@ impl Local {
         read: impl FnOnce(&View, &Snapshot, &str) -> Stored<T> + Send + 'static,
     ) -> Result<T> {
         let (view, keeper, name) = (self.view.clone(), self.keeper.clone(), name.to_owned());
+        let _turn = self.reading.acquire().await;
         let answer = spawn_blocking(move || {
             let view = view.read();
             let snapshot = view.snapshot.as_ref().map_err(Error::clone)?;
@@ -164,6 +172,27 @@ impl Local {
             })
         });
         answer.await.map_err(unanswered)?
+    }
+
+    /// Reads at once, if that takes neither the disk nor a wait for the writer.
+    async fn read_joins<T: Send + 'static>(
+        &self,
+        trigger: &str,
+        keys: Vec<String>,
+        read: fn(&Joins, &str) -> Stored<T>,
+    ) -> Result<Vec<T>> {
+        if let Some(view) = self.view.try_read().filter(|view| view.snapshot.is_ok()) {
+            let joins = view.joins_in_layers(trigger);
+            if keys.iter().all(|key| joins.is_in_layers(key)) {
+                let all: Stored<_> = keys.iter().map(|key| read(&joins, key)).collect();
+                return all.map_err(|cause| failure("read the state", cause));
+            }
+        }
+        self.read(trigger, move |view, snapshot, trigger| {
+            let joins = view.joins(snapshot, trigger)?;
+            keys.iter().map(|key| read(&joins, key)).collect()
+        })
+        .await
     }
 }
 
@@ -189,9 +218,9 @@ impl BodyHolder for Local {
 
 #[async_trait]
 impl State for Local {
-    fn commit(&self, changes: Vec<Change>) -> Confirmation {
+    fn commit(&self, changes: &[Change]) -> Confirmation {
         let (answer, confirmation) = oneshot::channel();
-        let operations = operation::encode(&changes, self.secret);
+        let operations = operation::encode(changes, self.secret);
         // A stopped writer drops the request, which answers it.
         let _ = self.writer.send(Request::Commit { operations, answer });
         Box::pin(async { confirmation.await.unwrap_or_else(|_| Err(Error::shutting_down())) })
@@ -211,19 +240,11 @@ impl State for Local {
     }
 
     async fn joins(&self, trigger: &str, keys: Vec<String>) -> Result<Vec<Option<OpenJoin>>> {
-        self.read(trigger, move |view, snapshot, trigger| {
-            let joins = view.joins(snapshot, trigger)?;
-            keys.iter().map(|key| joins.get(key)).collect()
-        })
-        .await
+        self.read_joins(trigger, keys, |joins, key| joins.get(key)).await
     }
 
     async fn parts(&self, trigger: &str, keys: Vec<String>) -> Result<Vec<Vec<Part>>> {
-        self.read(trigger, move |view, snapshot, trigger| {
-            let joins = view.joins(snapshot, trigger)?;
-            keys.iter().map(|key| joins.parts(key)).collect()
-        })
-        .await
+        self.read_joins(trigger, keys, |joins, key| joins.parts(key)).await
     }
 
     async fn list_joins(

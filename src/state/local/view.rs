@@ -7,10 +7,11 @@ use std::{
 };
 
 use bytes::Bytes;
+use prost::Message as _;
 
 use super::{
     database::Snapshot,
-    disk::{Stored, decode},
+    disk::{Stored, damaged, decode},
     joins::{self, StoredJoins, StoredPart},
     layer::{Definitions, Edits, JoinEdit, Layer, NewPart},
     operation::kind_code,
@@ -102,6 +103,11 @@ impl View {
         Ok(Joins { edits, stored })
     }
 
+    /// As [`joins`](Self::joins), as if redb had none.
+    pub fn joins_in_layers(&self, trigger: &str) -> Joins<'_> {
+        Joins { edits: self.edits(trigger).0, stored: None }
+    }
+
     pub fn needs_body(&self, snapshot: &Snapshot, body: &str) -> Stored<bool> {
         let stored = joins::holders(&snapshot.transaction, body)?;
         let edited = self.layers().filter_map(|layer| layer.bodies.get(body)).flatten();
@@ -133,6 +139,11 @@ impl<'a> Joins<'a> {
         self.edits_of(key).next().is_some()
     }
 
+    /// Whether redb has no part of it.
+    pub fn is_in_layers(&self, key: &str) -> bool {
+        self.edits_of(key).any(|edit| edit.is_new || edit.closed)
+    }
+
     /// The joins that are open by the word of a layer, and are `wanted`.
     fn edited(
         &self,
@@ -158,7 +169,8 @@ impl<'a> Joins<'a> {
 
     /// A join's parts in redb, and those in the layers.
     fn locate_parts(&self, key: &str) -> Stored<(Vec<StoredPart>, Vec<&'a NewPart>)> {
-        let row = self.stored.as_ref().map(|stored| stored.row(key)).transpose()?.flatten();
+        let stored = self.stored.as_ref().filter(|_| !self.is_in_layers(key));
+        let row = stored.map(|stored| stored.row(key)).transpose()?.flatten();
         let (mut old, mut new) = (row.unwrap_or_default().parts, Vec::<&NewPart>::new());
         for edit in self.edits_of(key).rev() {
             old.retain(|part| !edit.hides(&part.source));
@@ -171,7 +183,8 @@ impl<'a> Joins<'a> {
     pub fn parts(&self, key: &str) -> Stored<Vec<Part>> {
         let (old, new) = self.locate_parts(key)?;
         let old = self.stored.iter().flat_map(|stored| old.iter().map(|part| stored.part(part.id)));
-        old.chain(new.iter().map(|part| decode(&part.encoded))).collect()
+        let new = new.iter().map(|part| Part::decode(part.encoded.clone()).map_err(damaged));
+        old.chain(new).collect()
     }
 
     pub fn list(&self, after: &str, limit: usize) -> Stored<Vec<(String, OpenJoin)>> {

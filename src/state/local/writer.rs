@@ -8,7 +8,9 @@ use std::{
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
-use super::{disk::failure, journal::Journal, keeper::Signal, layer::Layer, view::View};
+use super::{
+    disk::failure, journal::Journal, keeper::Signal, layer::Layer, operation::Encoded, view::View,
+};
 use crate::error::{Error, Result};
 
 /// A group takes no further commit once it is this large.
@@ -17,7 +19,7 @@ const GROUP_BYTES: usize = 512 << 10;
 const JOURNAL_RATIO: u64 = 4;
 
 pub enum Request {
-    Commit { operations: Vec<u8>, answer: oneshot::Sender<Result<()>> },
+    Commit { operations: Encoded, answer: oneshot::Sender<Result<()>> },
     Stop,
 }
 
@@ -40,7 +42,7 @@ impl Writer {
                     stopping = true;
                     break;
                 };
-                size += operations.len();
+                size += operations.bytes.len();
                 commits.push(operations);
                 answers.push(answer);
                 if size >= GROUP_BYTES {
@@ -48,18 +50,19 @@ impl Writer {
                 }
             }
             if !commits.is_empty() {
-                let result = self.write(&commits);
+                let result = self.write(commits);
                 answers.into_iter().for_each(|answer| drop(answer.send(result.clone())));
             }
         }
         let _ = self.keeper.send(Signal::Stop);
     }
 
-    fn write(&mut self, commits: &[Vec<u8>]) -> Result<()> {
+    fn write(&mut self, commits: Vec<Encoded>) -> Result<()> {
         self.make_room()?;
-        self.journal.append(commits)?;
+        self.journal.append(&commits.iter().map(|commit| &commit.bytes[..]).collect::<Vec<_>>())?;
         let mut view = self.view.write();
-        let applied = commits.iter().try_for_each(|commit| view.active.apply(commit));
+        let applied =
+            commits.into_iter().try_for_each(|commit| view.active.apply(&commit.with_hints()));
         applied.map_err(|cause| failure("write the state", cause))
     }
 

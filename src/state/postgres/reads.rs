@@ -67,8 +67,8 @@ impl BodyHolder for Postgres {
 
 #[async_trait]
 impl State for Postgres {
-    fn commit(&self, changes: Vec<Change>) -> Confirmation {
-        self.submit(None, changes)
+    fn commit(&self, changes: &[Change]) -> Confirmation {
+        self.submit(None, changes.to_vec())
     }
 
     async fn definitions(&self, kind: Kind) -> Result<Vec<(String, Bytes)>> {

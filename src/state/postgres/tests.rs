@@ -95,7 +95,7 @@ async fn agrees_with_a_model_in_groups_and_across_replicas() {
         (TestRunner::new(seeded(1)), prop::collection::vec(model::changes(), 1..8));
     for round in 0..30 {
         let group = groups.new_tree(&mut runner).unwrap().current();
-        let commits = group.iter().map(|changes| replicas[round % 2].commit(changes.clone()));
+        let commits = group.iter().map(|changes| replicas[round % 2].commit(changes));
         join_all(commits.collect::<Vec<_>>()).await.into_iter().for_each(Result::unwrap);
         group.into_iter().for_each(|changes| model.apply(changes));
         model.check(&replicas[1 - round % 2]).await;
@@ -127,7 +127,7 @@ async fn replicas_that_start_together_migrate_once_and_a_newer_schema_is_left_al
 async fn deployments_in_one_database_are_apart() {
     let (one, other) = (open("user").await, open(&new_schema()).await);
     let _held = claim(&one, &["k"]).await.unwrap();
-    one.commit(vec![mark("t", "k", Some(Mark::Started), LATER)]).await.unwrap();
+    one.commit(&[mark("t", "k", Some(Mark::Started), LATER)]).await.unwrap();
     assert!(claim(&other, &["k"]).await.is_some());
     assert_eq!(mark_of(&other, "t", "k", 0).await, None);
 }
@@ -137,7 +137,7 @@ async fn deployments_in_one_database_are_apart() {
 async fn a_sweep_removes_just_what_has_expired() {
     let store = open(&new_schema()).await;
     let entry = |n: i64| mark("t", &n.to_string(), Some(Mark::Completed), LATER + n);
-    store.commit((0..6000).map(entry).collect()).await.unwrap();
+    store.commit(&(0..6000).map(entry).collect::<Vec<_>>()).await.unwrap();
     store.inner.sweep(LATER + 5989).await.unwrap();
     assert_eq!(count(&store, "SELECT 1 FROM history").await, 10);
 }

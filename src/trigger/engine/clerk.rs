@@ -45,7 +45,7 @@ impl Clerk {
             _ if changes.is_empty() => true,
             Some((store, term)) => store.commit_in(term, changes).await.is_ok(),
             None => {
-                self.insist(|| self.handle.state.commit(changes.clone())).await;
+                self.insist(|| self.handle.state.commit(&changes)).await;
                 true
             }
         }

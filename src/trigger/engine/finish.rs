@@ -61,7 +61,7 @@ impl Clerk {
         if let Some(change) = self.mark(job, None, 0) {
             drop(match self.handle.shared.as_ref().zip(job.term()) {
                 Some((store, term)) => store.commit_in(term, vec![change]),
-                None => self.handle.state.commit(vec![change]),
+                None => self.handle.state.commit(&[change]),
             });
         }
     }
@@ -184,7 +184,14 @@ impl Clerk {
         let (trigger, key) = (self.name.clone(), guard.join_key.clone()?);
         if *ending == Ending::Stored {
             let part = Some(Box::new((&job.part).into()));
-            return Some(Change::Join { trigger, key, join: guard.join.clone()?, part });
+            let join = guard.join.clone()?;
+            return Some(Change::Join {
+                trigger,
+                key,
+                is_new: join.sources.len() == 1,
+                join,
+                part,
+            });
         }
         (!guard.parts.is_empty()).then_some(Change::CloseJoin { trigger, key })
     }
@@ -201,6 +208,7 @@ impl Clerk {
     }
 
     fn rewrite(&self, key: &str, join: OpenJoin) -> Change {
-        Change::Join { trigger: self.name.clone(), key: key.to_owned(), join, part: None }
+        let (trigger, key) = (self.name.clone(), key.to_owned());
+        Change::Join { trigger, key, join, part: None, is_new: false }
     }
 }

@@ -25,8 +25,8 @@ async fn settings(state: Local) -> Vec<String> {
 async fn with_two_settings() -> SimDisk {
     let disk = SimDisk::default();
     let state = open(&disk);
-    state.commit(setting("a")).await.unwrap();
-    state.commit(setting("b")).await.unwrap();
+    state.commit(&setting("a")).await.unwrap();
+    state.commit(&setting("b")).await.unwrap();
     until(&state, |view| is_flushed(view) && disk.files("journal").len() == 1).await;
     disk.after_kill()
 }
@@ -44,11 +44,11 @@ async fn a_full_disk_refuses_commits_until_there_is_space() {
     let disk = with_two_settings().await;
     let state = open(&disk);
     disk.machine().capacity = Some(0);
-    assert_eq!(state.commit(setting("c")).await.unwrap_err().reason(), Reason::DiskFull);
+    assert_eq!(state.commit(&setting("c")).await.unwrap_err().reason(), Reason::DiskFull);
     assert_eq!(state.definitions(Kind::Setting).await.unwrap().len(), 2);
     disk.calm();
     until(&state, is_flushed).await;
-    state.commit(setting("d")).await.unwrap();
+    state.commit(&setting("d")).await.unwrap();
     assert_eq!(settings(state).await, ["<a>", "<b>", "<d>"]);
 }
 
@@ -56,10 +56,10 @@ async fn a_full_disk_refuses_commits_until_there_is_space() {
 async fn a_failed_sync_is_never_confirmed() {
     let disk = SimDisk::default();
     let state = Local::simulated(&disk, LAYER_BYTES).unwrap();
-    state.commit(setting("a")).await.unwrap();
+    state.commit(&setting("a")).await.unwrap();
     disk.machine().fail_next_sync = true;
-    assert_eq!(state.commit(setting("b")).await.unwrap_err().reason(), Reason::StoreUnavailable);
-    state.commit(setting("c")).await.unwrap();
+    assert_eq!(state.commit(&setting("b")).await.unwrap_err().reason(), Reason::StoreUnavailable);
+    state.commit(&setting("c")).await.unwrap();
     assert_eq!(settings(open(&disk.synced_only())).await, ["<a>", "<c>"]);
 }
 
@@ -67,7 +67,7 @@ async fn a_failed_sync_is_never_confirmed() {
 async fn what_a_start_finds_is_durable() {
     let committing = async |disk: &SimDisk| {
         let Ok(state) = Local::simulated(disk, LAYER_BYTES) else { return };
-        let _ = state.commit(setting("c")).await;
+        let _ = state.commit(&setting("c")).await;
     };
     for disk in interruptions(&with_two_settings().await, committing).await {
         let found = settings(open(&disk)).await;
@@ -83,7 +83,7 @@ async fn a_journal_never_outlasts_the_name_of_its_database() {
     let disk = states.iter().find(renamed).unwrap();
     let state = open(disk);
     disk.machine().fuse = Some(1);
-    state.commit(setting("a")).await.unwrap_err();
+    state.commit(&setting("a")).await.unwrap_err();
     for seed in 0..16 {
         drop(open(&disk.after_power_cut(&mut StdRng::seed_from_u64(seed))));
     }
@@ -101,9 +101,9 @@ async fn a_flipped_bit_in_the_database_refuses_the_start() {
 async fn a_database_that_fell_back_to_an_older_commit_is_refused() {
     let disk = SimDisk::default();
     let state = open(&disk);
-    state.commit(setting("a")).await.unwrap();
+    state.commit(&setting("a")).await.unwrap();
     let older = disk.files("state.redb").pop_first().unwrap().1;
-    state.commit(Vec::new()).await.unwrap();
+    state.commit(&[]).await.unwrap();
     until(&state, |_| disk.files("journal-1").is_empty()).await;
     let disk = disk.after_kill();
     disk.edit("state.redb", |bytes| *bytes = older);
@@ -122,8 +122,8 @@ async fn damage_that_looks_like_a_torn_record_leaves_a_copy() {
 async fn a_bit_that_flips_under_a_running_database_is_never_served() {
     let disk = SimDisk::default();
     let state = open(&disk);
-    state.commit(vec![join("t", "key", None, Some(part("s", "<a>", false)))]).await.unwrap();
-    state.commit(Vec::new()).await.unwrap();
+    state.commit(&[join("t", "key", None, Some(part("s", "<a>", false)))]).await.unwrap();
+    state.commit(&[]).await.unwrap();
     until(&state, is_flushed).await;
     drop(state);
     let state = open(&disk);

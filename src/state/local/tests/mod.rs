@@ -127,7 +127,7 @@ async fn tear(home: &Home, mut changes: Vec<Change>, place: prop::sample::Index,
             .unwrap()
             .last()
             .map(|_| fs::read(home.last_journal()).unwrap());
-        state.commit(commit).await.unwrap();
+        state.commit(&commit).await.unwrap();
     }
     drop(state);
     let (before, mut bytes) = (before.unwrap(), fs::read(home.last_journal()).unwrap());
@@ -144,8 +144,9 @@ async fn follow(steps: Vec<Step>, layer_bytes: usize) {
     let mut model = Model::default();
     for step in steps {
         match step {
-            Step::Commit(changes) => {
-                state.commit(changes.clone()).await.unwrap();
+            Step::Commit(mut changes) => {
+                model.mark_new(&mut changes);
+                state.commit(&changes).await.unwrap();
                 model.apply(changes);
             }
             Step::Reopen => {
@@ -178,7 +179,7 @@ proptest! {
 async fn runs_are_merged_and_keep_every_entry() {
     let (_home, state) = Home::with_store(TINY);
     for batch in 0..40 {
-        state.commit(completed(batch * 100..batch * 100 + 100, LATER)).await.unwrap();
+        state.commit(&completed(batch * 100..batch * 100 + 100, LATER)).await.unwrap();
     }
     until(&state, |view| {
         let catalog = &view.snapshot.as_ref().unwrap().catalog;
@@ -192,18 +193,18 @@ async fn runs_are_merged_and_keep_every_entry() {
 #[tokio::test]
 async fn expired_history_is_swept_with_no_further_commit() {
     let (_home, state) = Home::with_store(TINY);
-    state.commit(completed(0..1000, now_millis() + 1000)).await.unwrap();
-    state.commit(vec![]).await.unwrap();
+    state.commit(&completed(0..1000, now_millis() + 1000)).await.unwrap();
+    state.commit(&[]).await.unwrap();
     until(&state, |view| is_flushed(view) && stored_blocks(view) == 0).await;
 }
 
 #[tokio::test]
 async fn forgotten_history_is_swept() {
     let (_home, state) = Home::with_store(TINY);
-    state.commit(completed(0..1000, LATER)).await.unwrap();
-    state.commit(vec![Change::Forget { trigger: "t".into() }]).await.unwrap();
+    state.commit(&completed(0..1000, LATER)).await.unwrap();
+    state.commit(&[Change::Forget { trigger: "t".into() }]).await.unwrap();
     until(&state, |view| stored_blocks(view) > 0).await;
-    state.commit(vec![]).await.unwrap();
+    state.commit(&[]).await.unwrap();
     until(&state, |view| stored_blocks(view) == 0).await;
 }
 
@@ -211,7 +212,7 @@ async fn forgotten_history_is_swept() {
 async fn damage_before_a_good_record_is_refused_untouched() {
     let (home, state) = Home::with_store(LAYER_BYTES);
     for key in 0..2 {
-        state.commit(completed(key..key + 1, LATER)).await.unwrap();
+        state.commit(&completed(key..key + 1, LATER)).await.unwrap();
     }
     drop(state);
     let whole = fs::read(home.last_journal()).unwrap();
@@ -227,7 +228,7 @@ async fn damage_before_a_good_record_is_refused_untouched() {
 #[tokio::test]
 async fn a_missing_file_is_refused() {
     let (home, state) = Home::with_store(LAYER_BYTES);
-    state.commit(completed(0..1, LATER)).await.unwrap();
+    state.commit(&completed(0..1, LATER)).await.unwrap();
     drop(state);
     fs::rename(home.path("journal-1"), home.path("journal-2")).unwrap();
     assert!(home.refusal().to_string().contains("do not follow"));
@@ -246,7 +247,7 @@ fn a_newer_format_is_refused_untouched() {
 #[tokio::test]
 async fn only_the_owner_can_read_the_files() {
     let (home, state) = Home::with_store(LAYER_BYTES);
-    state.commit(completed(0..1, LATER)).await.unwrap();
+    state.commit(&completed(0..1, LATER)).await.unwrap();
     let mode = |name| fs::metadata(home.path(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!([".", "format", "journal-1", "state.redb"].map(mode), [0o700, 0o600, 0o600, 0o600]);
 }

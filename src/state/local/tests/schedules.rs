@@ -84,7 +84,8 @@ impl Run {
         let mut commits = Vec::new();
         for _ in 0..count {
             let edits = self.edits();
-            commits.push((state.commit(edits.iter().map(Edit::change).collect()), edits));
+            commits
+                .push((state.commit(&edits.iter().map(Edit::change).collect::<Vec<_>>()), edits));
         }
         let mut outcome = Ok(());
         for (confirmation, edits) in commits {
