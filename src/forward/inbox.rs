@@ -13,10 +13,10 @@ use super::{
     marks::Ledger,
     route::{Route, ToBroker},
     send_only::divert,
+    windows::Windows,
 };
 use crate::{
     body::{self, Key},
-    budget::Admission,
     connection::Connection,
     error::{Confirmation, Error, Result, quote},
     message::{Destination, MAX_BATCH, Message},
@@ -26,16 +26,15 @@ use crate::{
         forward_response::Frame as Answer,
         send_stream_request::{self, Finish},
     },
-    scheduling::make_way,
 };
 
 /// One sender's way into one connection.
-struct Inbox {
-    agent: Arc<Agent>,
-    connection: Arc<Connection>,
+pub(super) struct Inbox {
+    pub agent: Arc<Agent>,
+    pub connection: Arc<Connection>,
     sender: String,
-    ledger: Arc<Mutex<Ledger>>,
-    tasks: TaskTracker,
+    pub ledger: Arc<Mutex<Ledger>>,
+    pub tasks: TaskTracker,
 }
 
 impl Agent {
@@ -70,38 +69,19 @@ impl Agent {
 impl Inbox {
     fn serve<S: Stream<Item = Result<Frame>> + Send + Unpin + 'static>(
         self: Arc<Self>,
-        mut frames: S,
+        frames: S,
     ) -> impl Stream<Item = Result<Answer>> {
         try_stream! {
             yield Answer::Welcome(self.is_atomic());
-            let mut ahead = None;
+            let (mut frames, mut windows) = (frames.peekable(), Windows::new(&self));
             loop {
-                let next = match ahead.take() {
-                    Some(next) => next,
-                    None => frames.next().await,
-                };
-                let Some(frame) = next.transpose()? else { break };
-                self.check_running()?;
-                let taken = match frame {
-                    Frame::Window(window) if (1..=MAX_BATCH).contains(&window.parcels.len()) => {
-                        let messages = window.parcels.iter().flat_map(|parcel| &parcel.message);
-                        let weight = messages.map(Message::weight).sum();
-                        // Before the ledger, for which an upload waits with an admission of its
-                        // own, and before the next frame takes this one's place in the intake.
-                        let admission = self.agent.site.budget.admit(weight).await;
-                        let mut taking = self.take_window(window.parcels, admission);
-                        // The next frame is decoded while this one waits for the disk.
-                        make_way().await;
-                        tokio::select! {
-                            biased;
-                            taken = &mut taking => taken,
-                            next = frames.next() => {
-                                ahead = Some(next);
-                                taking.await
-                            }
-                        }
-                    }
-                    Frame::Large(parcel) => match self.begin_large(&parcel).await {
+                let taken = if let Some(taken) = windows.next_answer(&mut frames).await {
+                    taken
+                } else {
+                    let Some(frame) = frames.next().await.transpose()? else { break };
+                    self.check_running()?;
+                    let Frame::Large(parcel) = frame else { Err(unexpected_frame())? };
+                    match self.begin_large(&parcel).await {
                         Ok(Some(offset)) => {
                             yield Answer::ResumeOffset(offset);
                             let (body, rest) = split_body(frames);
@@ -118,8 +98,7 @@ impl Inbox {
                             }
                         }
                         other => other.map(drop),
-                    },
-                    _ => Err(unexpected_frame())?,
+                    }
                 };
                 let refused = taken.is_err();
                 yield self.answer(taken)?;
@@ -144,7 +123,7 @@ impl Inbox {
         }
     }
 
-    fn check_running(&self) -> Result<()> {
+    pub fn check_running(&self) -> Result<()> {
         match self.agent.pauses(AgentActivity::Receiving) {
             true => Err(paused(&self.agent.name, "receiving")),
             false => Ok(()),
@@ -152,11 +131,11 @@ impl Inbox {
     }
 
     /// Whether the messages go to the broker that has the marks.
-    fn is_atomic(&self) -> bool {
+    pub fn is_atomic(&self) -> bool {
         Arc::ptr_eq(&self.connection.provider, &self.agent.site.local.provider)
     }
 
-    fn route(&self, connection: Arc<Connection>) -> ToBroker {
+    pub fn route(&self, connection: Arc<Connection>) -> ToBroker {
         ToBroker { site: self.agent.site.clone(), connection, sender: self.sender.clone() }
     }
 
@@ -166,31 +145,6 @@ impl Inbox {
             .spawn(work)
             .map(|done| done.unwrap_or_else(|_| Err(Error::shutting_down())))
             .boxed()
-    }
-
-    fn take_window(
-        self: &Arc<Self>,
-        mut parcels: Vec<Parcel>,
-        admission: Admission,
-    ) -> Confirmation {
-        let inbox = self.clone();
-        self.detach(async move {
-            let _admission = admission;
-            let mut ledger = inbox.ledger.lock().await;
-            let (mut marks, offered) = (ledger.marks().await?, parcels.len());
-            parcels.retain(|parcel| marks.advance(parcel));
-            let (mut route, fresh) = (inbox.route(inbox.connection.clone()), parcels.len());
-            if fresh > 0 && inbox.is_atomic() {
-                let (destinations, staged) = route.stage(parcels).await?;
-                let sends = destinations.into_iter().zip(staged.messages).collect();
-                ledger.commit(marks, sends).await?;
-            } else if fresh > 0 {
-                route.start(parcels).await?.await?;
-                ledger.commit(marks, Vec::new()).await?;
-            }
-            inbox.count(fresh, offered - fresh);
-            Ok(())
-        })
     }
 
     async fn begin_large(&self, parcel: &Parcel) -> Result<Option<u64>> {
@@ -228,7 +182,7 @@ impl Inbox {
         Ok(())
     }
 
-    fn count(&self, received: usize, duplicates: usize) {
+    pub fn count(&self, received: usize, duplicates: usize) {
         let status = &mut self.agent.desk.lock().status;
         status.received += received as u64;
         status.duplicates += duplicates as u64;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use prost::Message as _;
 
 use crate::{
-    error::{Reason, Result},
+    error::{Confirmation, Reason, Result},
     message::{Destination, Message},
     proto::Parcel,
     provider::{Backlog, Credit, Provider, Subscription},
@@ -43,7 +43,7 @@ struct Mark {
 pub struct Ledger {
     broker: Arc<dyn Provider>,
     queue: Backlog,
-    /// Forgotten when a write fails, since it may have taken effect.
+    /// As they will be once the writes under way have succeeded.
     known: Option<(Marks, Arc<dyn Subscription>)>,
 }
 
@@ -85,22 +85,33 @@ impl Ledger {
     }
 
     /// Stores the marks and makes the sends, all or nothing. Not cancel-safe.
-    pub async fn commit(
+    pub async fn commit(&mut self, marks: Marks, sends: Vec<(Destination, Message)>) -> Result<()> {
+        let committed = async { self.start_commit(marks, sends).await?.await }.await;
+        committed.inspect_err(|_| self.forget())
+    }
+
+    /// As [`commit`](Self::commit), which fails if an earlier one does. After any failure, the
+    /// caller waits for all and then has the ledger [`forget`](Self::forget).
+    pub async fn start_commit(
         &mut self,
         marks: Marks,
         mut sends: Vec<(Destination, Message)>,
-    ) -> Result<()> {
-        let subscription = self.load().await?.1.clone();
-        self.known = None;
+    ) -> Result<Confirmation> {
+        let (known, subscription) = self.load().await?;
         let outdated = subscription.fetch(FEW).await?.iter().map(|old| old.tag).collect();
         let message = Message { body: marks.encode_to_vec().into(), ..Message::default() };
+        *known = marks;
+        let subscription = subscription.clone();
         sends.push((self.queue.destination.clone(), message));
-        subscription.commit(outdated, sends).await?;
-        self.known = Some((marks, subscription));
-        Ok(())
+        Ok(subscription.commit(outdated, sends))
     }
 
-    async fn load(&mut self) -> Result<&(Marks, Arc<dyn Subscription>)> {
+    /// A write that has failed may have taken effect.
+    pub fn forget(&mut self) {
+        self.known = None;
+    }
+
+    async fn load(&mut self) -> Result<&mut (Marks, Arc<dyn Subscription>)> {
         let known = match self.known.take() {
             Some(known) => known,
             None => {

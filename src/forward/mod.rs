@@ -22,6 +22,7 @@ mod settings;
 mod spool;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use std::{collections::BTreeMap, sync::Arc};
 

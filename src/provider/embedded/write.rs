@@ -45,6 +45,11 @@ impl Write {
         self.sends || self.seals
     }
 
+    /// Whether it is a transaction that would take effect although an earlier one has not.
+    pub fn follows_failure(&self) -> bool {
+        self.sends && self.link.as_ref().is_some_and(|link| link.lost_write.load(Ordering::Acquire))
+    }
+
     /// Adds the removal of messages that the caller has taken.
     pub fn remove(&mut self, backlog: u64, address: &Address, tags: Vec<Tag>) {
         self.batch.push_marks(address, &tags, REMOVED);

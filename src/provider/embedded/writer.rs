@@ -124,6 +124,11 @@ impl Writer {
     }
 
     fn commit(&mut self, mut group: Group) {
+        let orphans: Group = group.extract_if(.., |(write, _)| write.follows_failure()).collect();
+        if !orphans.is_empty() {
+            let text = "an earlier write of this subscription failed; subscribe again";
+            self.answer(orphans, &Err(Reason::BrokerUnavailable.because(text)));
+        }
         let sends = group.iter().any(|(write, _)| write.sends);
         let mut result = self.append(&mut group, sends);
         if let Err(refusal) = &result

@@ -1,5 +1,7 @@
 //! Winning space back, and running out of it.
 
+use std::sync::atomic::Ordering;
+
 use super::*;
 use crate::error::Reason;
 
@@ -134,4 +136,18 @@ async fn a_commit_refused_for_space_acknowledges_nothing() {
         assert_eq!(waiting(broker, "q").await, Vec::from_iter(0..=sent));
         assert_eq!(waiting(broker, "out").await, [0; 0]);
     }
+}
+
+#[tokio::test]
+async fn a_transaction_that_waits_behind_a_failed_one_fails_too() {
+    let broker = open(&SimDisk::default());
+    let subscription = broker.subscribe(&backlog("marks")).await.unwrap();
+    // As the writer leaves it when it fails one write and has been given the next.
+    broker.shared.with(|state| {
+        let mut links = state.backlogs.values().flat_map(|queue| queue.links());
+        links.next().unwrap().lost_write.store(true, Ordering::Release);
+    });
+    let sends = vec![(backlog("q").destination, message(1))];
+    assert!(subscription.commit(Vec::new(), sends).await.unwrap_err().reason().is_transient());
+    assert_eq!(waiting(&broker, "q").await, [0; 0]);
 }
