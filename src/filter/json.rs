@@ -11,6 +11,8 @@ use super::value::Value;
 
 /// Values and keys together. Only a body with less than three bytes to each can exceed it.
 const MAX_TOKENS: usize = 1 << 20;
+/// The bytes of the fields that a filter names.
+const USUALLY_PICKED: usize = 128;
 
 /// The fields to keep of a document that is an object. Only the syntax of the others is checked.
 #[derive(Debug)]
@@ -23,10 +25,8 @@ pub enum Fields {
 pub struct Json {
     /// In document order. An object's keys and values alternate.
     tokens: Vec<Token>,
-    /// The document, and after it the strings that have escapes, unescaped.
+    /// The strings and keys, unescaped, one after another.
     strings: String,
-    /// The address of the original, from which a string's place in the copy follows.
-    origin: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -58,8 +58,9 @@ impl Container {
 impl Json {
     /// `text` is at most an inline body, so its offsets fit 32 bits. serde_json limits the depth.
     pub fn parse(text: &str, fields: &Fields) -> serde_json::Result<Self> {
-        let tokens = Vec::with_capacity((text.len() / 8).next_power_of_two());
-        let mut json = Self { tokens, strings: text.to_owned(), origin: text.as_ptr().addr() };
+        let kept = if matches!(fields, Fields::All) { text.len() } else { USUALLY_PICKED };
+        let tokens = Vec::with_capacity((kept / 8).next_power_of_two());
+        let mut json = Self { tokens, strings: String::with_capacity(kept) };
         let mut parser = serde_json::Deserializer::from_str(text);
         match fields {
             Fields::Only(names) if text.trim_start().starts_with('{') => {
@@ -177,11 +178,6 @@ impl<'de> Visitor<'de> for &mut Json {
         self.push(Token::Double(n))
     }
 
-    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<(), E> {
-        let start = (text.as_ptr().addr() - self.origin) as u32;
-        self.push(Token::String { start, end: start + text.len() as u32 })
-    }
-
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
         let start = self.strings.len() as u32;
         self.strings.push_str(text);
@@ -215,12 +211,13 @@ impl<'de> Visitor<'de> for Picking<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         self.json.nest(Token::Object, |json| {
+            let before = json.strings.len();
             while entries.next_key_seed(&mut *json)?.is_some() {
-                let key = json.value(json.tokens.len() as u32 - 1);
-                if key.text().is_ok_and(|name| self.names.contains(name)) {
+                if self.names.contains(&json.strings[before..]) {
                     return entries.next_value_seed(json).map(|()| true);
                 }
                 json.tokens.pop();
+                json.strings.truncate(before);
                 entries.next_value::<IgnoredAny>()?;
             }
             Ok(false)

@@ -25,6 +25,8 @@ const VALUE: u8 = 2 << 3 | 2;
 const ROW_ENTRIES: usize = 64;
 const ROW_BYTES: usize = 4 << 10;
 const FIRST_CAPACITY: usize = 128;
+/// The server looks in every message for a manifest and a trace context, and seldom finds them.
+const OWN_START: &[u8] = b"tr";
 
 #[derive(Clone, Default)]
 pub struct Properties(Form);
@@ -36,6 +38,8 @@ enum Form {
         entries: Vec<u8>,
         count: u16,
         last: u16,
+        /// Whether any name has started with [`OWN_START`].
+        may_have_own: bool,
     },
     Tree(BTreeMap<Box<[u8]>, Vec<u8>>),
 }
@@ -58,7 +62,7 @@ struct Entry<'a> {
 
 impl Default for Form {
     fn default() -> Self {
-        Self::Row { entries: Vec::new(), count: 0, last: 0 }
+        Self::Row { entries: Vec::new(), count: 0, last: 0, may_have_own: false }
     }
 }
 
@@ -77,6 +81,7 @@ impl Properties {
     pub fn get(&self, name: &str) -> Option<Scalar<'_>> {
         let name = name.as_bytes();
         let entry = match &self.0 {
+            Form::Row { may_have_own: false, .. } if name.starts_with(OWN_START) => None,
             Form::Row { entries, .. } => split(entries).find(|entry| entry.name == name),
             Form::Tree(entries) => split(entries.get(name)?).next(),
         };
@@ -104,7 +109,7 @@ impl Properties {
 
     pub fn remove(&mut self, name: &str) {
         match &mut self.0 {
-            Form::Row { entries, count, last } => {
+            Form::Row { entries, count, last, .. } => {
                 let place = place_of(entries, 0, name.as_bytes());
                 if !place.is_empty() {
                     entries.drain(place);
@@ -149,7 +154,7 @@ impl Properties {
         if wire_type == WireType::LengthDelimited
             && let Some((content, rest)) = split_delimited(input.chunk())
             && let Some((name, value)) = fields(content)
-            && str::from_utf8(name).is_ok()
+            && (name.is_ascii() || str::from_utf8(name).is_ok())
             && Scalar::decode(value).is_some()
         {
             let length = input.chunk().len() - rest.len();
@@ -195,7 +200,8 @@ impl Properties {
             write(out);
         };
         match &mut self.0 {
-            Form::Row { entries, count, last } => {
+            Form::Row { entries, count, last, may_have_own } => {
+                *may_have_own |= name.starts_with(OWN_START);
                 let mut place = place_of(entries, usize::from(*last), name);
                 if place.start <= usize::from(*last) {
                     place = place_of(entries, 0, name);
