@@ -1,6 +1,6 @@
 //! Starts the real binary on loopback, and the small clients that the tests share.
 
-// Each helper is used by some of the modules.
+// Which helpers are used depends on the features.
 #![allow(dead_code)]
 
 use std::{

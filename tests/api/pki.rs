@@ -1,6 +1,6 @@
 //! Certificates for the tests.
 
-// Each helper is used by some of the modules.
+// Which helpers are used depends on the features.
 #![allow(dead_code)]
 
 use std::{fs, path::Path};

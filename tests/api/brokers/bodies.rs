@@ -104,7 +104,7 @@ async fn a_huge_message_resumes_after_a_broker_restart(
     assert!(!read_all(&mut broken).await, "the download outlasted its subscription");
 
     // Kafka's group may form more than once, while the members from before the restart leave it.
-    let mut attempts = 0..3;
+    let mut attempts = 0..if broker.env("URL").starts_with("kafka") { 3 } else { 1 };
     let (second, resumed) = loop {
         assert!(attempts.next().is_some(), "the download keeps breaking");
         let (taker, mut resumed) = compete(&takers, broken.resumed(next_of("c"))).await;
