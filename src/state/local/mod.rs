@@ -54,10 +54,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
-use tokio::{
-    sync::{Semaphore, oneshot},
-    task::spawn_blocking,
-};
+use tokio::{sync::oneshot, task::spawn_blocking};
 
 use self::{
     database::{Check, Database, Snapshot},
@@ -76,14 +73,11 @@ use crate::{
 
 /// The memory at which a layer is frozen.
 const LAYER_BYTES: usize = 4 << 20;
-/// Each read takes a thread, and each thread comes to keep memory of its own.
-const READS_AT_ONCE: usize = 2;
 
 /// The state of one server. All its async functions are cancel-safe.
 pub struct Local {
     view: Arc<RwLock<View>>,
     secret: Secret,
-    reading: Semaphore,
     writer: mpsc::Sender<Request>,
     keeper: mpsc::Sender<Signal>,
     threads: Arc<Mutex<Vec<JoinHandle<()>>>>,
@@ -125,8 +119,7 @@ impl Local {
         let (writer, requests) = mpsc::channel();
         let (keeper, signals) = mpsc::channel();
         let (progressed, progress) = mpsc::sync_channel(1);
-        let reading = Semaphore::new(READS_AT_ONCE);
-        let local = Self { view, secret, reading, writer, keeper, threads: Arc::default() };
+        let local = Self { view, secret, writer, keeper, threads: Arc::default() };
         let keeper = Keeper::new(disk.clone(), database, local.view.clone(), progressed);
         let writer = Writer {
             journal,
@@ -160,7 +153,6 @@ impl Local {
         read: impl FnOnce(&View, &Snapshot, &str) -> Stored<T> + Send + 'static,
     ) -> Result<T> {
         let (view, keeper, name) = (self.view.clone(), self.keeper.clone(), name.to_owned());
-        let _turn = self.reading.acquire().await;
         let answer = spawn_blocking(move || {
             let view = view.read();
             let snapshot = view.snapshot.as_ref().map_err(Error::clone)?;
