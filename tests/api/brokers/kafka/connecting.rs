@@ -132,5 +132,5 @@ async fn a_cluster_is_lost_only_with_its_last_broker() {
         cluster.broker_down(leader).unwrap();
     }
     assert!(soon(subscription.wait(0)).await.is_err());
-    assert!(provider.health().is_err());
+    until(async || provider.health().is_err()).await;
 }
