@@ -48,7 +48,7 @@ pub fn mark(trigger: &str, key: &str, mark: Option<Mark>, expires: i64) -> Chang
 
 pub fn join(trigger: &str, key: &str, expires: Option<i64>, part: Option<Part>) -> Change {
     let (join, part) = (open_join(expires), part.map(Box::new));
-    Change::Join { trigger: trigger.into(), key: key.into(), join, part, is_new: false }
+    Change::Join { trigger: trigger.into(), key: key.into(), join, part }
 }
 
 pub fn close(trigger: &str, key: &str) -> Change {

@@ -79,9 +79,8 @@ pub enum Change {
     Define { kind: Kind, name: String, value: Option<Bytes> },
     /// Sets a history entry, or with no mark removes it. The store sweeps it after `expires`.
     Mark { trigger: Arc<str>, key: String, mark: Option<Mark>, expires: i64 },
-    /// Opens or rewrites a join, and adds `part` to those that it has. With `is_new` the caller
-    /// knows that the key has no join.
-    Join { trigger: Arc<str>, key: String, join: OpenJoin, part: Option<Box<Part>>, is_new: bool },
+    /// Opens or rewrites a join, and adds `part` to those that it has.
+    Join { trigger: Arc<str>, key: String, join: OpenJoin, part: Option<Box<Part>> },
     /// Removes a join with its parts.
     CloseJoin { trigger: Arc<str>, key: String },
     /// Removes a trigger's history and joins.

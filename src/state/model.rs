@@ -1,6 +1,6 @@
 //! A store in plain maps, and random changes on which a real one must agree with it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use proptest::{option, prelude::*, sample::select};
@@ -56,17 +56,6 @@ impl Model {
         self.triggers.entry(name.into()).or_default()
     }
 
-    /// Says of each join that these open that it is new.
-    pub fn mark_new(&mut self, changes: &mut [Change]) {
-        let mut seen = BTreeSet::new();
-        for change in changes {
-            if let Change::Join { trigger, key, is_new, .. } = change {
-                *is_new = seen.insert((trigger.clone(), key.clone()))
-                    && !self.trigger(trigger).joins.contains_key(key);
-            }
-        }
-    }
-
     pub fn apply(&mut self, changes: Vec<Change>) {
         for change in changes {
             match change {
@@ -77,7 +66,7 @@ impl Model {
                 Change::Mark { trigger, key, mark, expires } => {
                     self.trigger(&trigger).marks.insert(key, (mark, expires));
                 }
-                Change::Join { trigger, key, join, part, .. } => {
+                Change::Join { trigger, key, join, part } => {
                     let entry = self.trigger(&trigger).joins.entry(key).or_default();
                     entry.0 = join;
                     entry.1.extend(part.map(|part| (part.source.clone(), *part)));

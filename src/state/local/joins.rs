@@ -8,7 +8,7 @@ use std::ops::Bound;
 use prost::Message as _;
 use redb::{
     ReadOnlyTable, ReadTransaction, ReadableTable, ReadableTableMetadata, TableDefinition,
-    TableError, WriteTransaction,
+    TableError, TableHandle, WriteTransaction,
 };
 
 use super::{
@@ -21,6 +21,8 @@ use crate::state::Part;
 /// A body, and the trigger and key of a join that needs it.
 const BODIES: TableDefinition<(&str, &str, &str), ()> = TableDefinition::new("bodies");
 
+const ROWS: &str = "joins";
+
 type Bytes = &'static [u8];
 
 /// The names of a trigger's tables.
@@ -28,7 +30,7 @@ struct Tables([String; 3]);
 
 impl Tables {
     fn of(trigger: &str) -> Self {
-        Self(["joins", "expiries", "parts"].map(|table| format!("{table}/{trigger}")))
+        Self([ROWS, "expiries", "parts"].map(|table| format!("{table}/{trigger}")))
     }
 
     fn rows(&self) -> TableDefinition<'_, Bytes, Bytes> {
@@ -102,7 +104,6 @@ pub fn flush(
     let (mut expiries, mut old_parts, mut new_parts) = (Vec::new(), Vec::new(), Vec::new());
     for (key, edit) in joins {
         let old = match edit.join {
-            Some(_) if edit.is_new => None,
             Some(_) => rows.get(key.as_bytes())?.map(|row| decode::<Row>(row.value())),
             None => rows.remove(key.as_bytes())?.map(|row| decode(row.value())),
         };
@@ -165,6 +166,12 @@ pub fn holders(transaction: &ReadTransaction, body: &str) -> Stored<Vec<(String,
     Ok(holders)
 }
 
+/// The triggers that have stored a join.
+pub fn triggers(transaction: &ReadTransaction) -> Stored<Vec<String>> {
+    let owner = |name: &str| Some(name.strip_prefix(ROWS)?.strip_prefix('/')?.to_owned());
+    Ok(transaction.list_tables()?.filter_map(|table| owner(table.name())).collect())
+}
+
 /// One trigger's stored joins.
 pub struct StoredJoins {
     rows: ReadOnlyTable<Bytes, Bytes>,
@@ -192,9 +199,13 @@ impl StoredJoins {
         self.rows.get(key.as_bytes())?.map(|row| decode(row.value())).transpose()
     }
 
+    pub fn count(&self) -> Stored<u64> {
+        Ok(self.rows.len()?)
+    }
+
     /// `keys` must differ from each other.
     pub fn count_without<'k>(&self, mut keys: impl Iterator<Item = &'k str>) -> Stored<u64> {
-        keys.try_fold(self.rows.len()?, |count, key| {
+        keys.try_fold(self.count()?, |count, key| {
             Ok(count - u64::from(self.rows.get(key.as_bytes())?.is_some()))
         })
     }
@@ -203,8 +214,11 @@ impl StoredJoins {
         decode(self.parts.get(id)?.ok_or_else(|| damaged("a join lacks a part"))?.value())
     }
 
-    pub fn keys_after(&self, after: &str) -> Stored<impl Iterator<Item = Stored<String>>> {
-        let rows = self.rows.range((Bound::Excluded(after.as_bytes()), Bound::Unbounded))?;
+    pub fn keys(
+        &self,
+        from: Bound<&str>,
+    ) -> Stored<impl Iterator<Item = Stored<String>> + use<'_>> {
+        let rows = self.rows.range((from.map(str::as_bytes), Bound::Unbounded))?;
         Ok(rows.map(|row| text(row?.0.value())))
     }
 

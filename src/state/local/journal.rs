@@ -97,7 +97,7 @@ impl Journal {
         let mut layer = Layer::new(self.generation);
         let (mut last, mut end) = (0, 0);
         while let Some(payload) = self.record_at(&bytes, end) {
-            layer.apply(payload)?;
+            layer.apply(payload, |_, _| true)?;
             (last, end) = (end, end + HEADER + payload.len());
         }
         if bytes[end..].iter().any(|&byte| byte != 0) {

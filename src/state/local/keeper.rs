@@ -1,5 +1,6 @@
-//! The thread that owns redb: it flushes layers, merges and sweeps history in bounded steps, and
-//! reopens the database after a failure. With nothing to do it sleeps until a run expires.
+//! The thread that owns redb: it flushes layers, merges and sweeps history and surveys joins in
+//! bounded steps, and reopens the database after a failure. With nothing to do it sleeps until a
+//! run expires.
 
 use std::{
     sync::{Arc, mpsc},
@@ -11,6 +12,7 @@ use parking_lot::RwLock;
 use super::{
     database::{Check, Database, Snapshot},
     disk::{Disk, Stored, failure},
+    join_keys::Survey,
     journal,
     layer::Layer,
     merge::{self, Merge},
@@ -43,6 +45,7 @@ pub struct Keeper {
     progressed: mpsc::SyncSender<()>,
     merge: Option<Merge>,
     merge_after: Instant,
+    survey: Option<Survey>,
 }
 
 impl Keeper {
@@ -52,8 +55,8 @@ impl Keeper {
         view: Arc<RwLock<View>>,
         progressed: mpsc::SyncSender<()>,
     ) -> Self {
-        let database = Some(database);
-        Self { disk, database, view, progressed, merge: None, merge_after: Instant::now() }
+        let (database, merge_after) = (Some(database), Instant::now());
+        Self { disk, database, view, progressed, merge: None, merge_after, survey: None }
     }
 
     pub fn run(mut self, signals: &mpsc::Receiver<Signal>) {
@@ -95,6 +98,10 @@ impl Keeper {
         let catalog = &snapshot.catalog;
         self.merge.take_if(|merge| !merge.applies_to(catalog));
         let merge_pause = self.merge_after.saturating_duration_since(Instant::now());
+        if merge_pause.is_zero() && self.view.read().join_keys.is_crowded() {
+            self.survey(&snapshot).map_err(|cause| failure("read the state", cause))?;
+            return Ok(Duration::ZERO);
+        }
         if self.merge.is_none() && merge_pause.is_zero() {
             self.merge = Merge::plan(catalog, now);
         }
@@ -117,6 +124,18 @@ impl Keeper {
             runs::next_expiry(catalog, now).map(|at| Duration::from_millis(at.abs_diff(now)));
         let pauses = expiry.into_iter().chain(Some(merge_pause).filter(|pause| !pause.is_zero()));
         Ok(pauses.fold(LONGEST_SLEEP, Duration::min))
+    }
+
+    /// Takes a step towards a new filter of join keys.
+    fn survey(&mut self, snapshot: &Snapshot) -> Stored<()> {
+        let transaction = &snapshot.transaction;
+        let mut survey = self.survey.take().map_or_else(|| Survey::begin(transaction), Ok)?;
+        survey.step(transaction)?;
+        match survey.is_done() {
+            true => self.view.write().join_keys = survey.filter,
+            false => self.survey = Some(survey),
+        }
+        Ok(())
     }
 
     /// Runs a transaction, and shows its result to readers.
@@ -155,8 +174,9 @@ impl Keeper {
         }
     }
 
-    fn retire(&self, flushed: Option<Arc<Layer>>) {
+    fn retire(&mut self, flushed: Option<Arc<Layer>>) {
         let Some(layer) = flushed else { return };
+        self.survey.iter_mut().for_each(|survey| survey.filter.add_layer(&layer));
         let _ = self.progressed.try_send(());
         if let Err(error) = journal::remove_flushed(&self.disk, layer.generation) {
             tracing::warn!(%error, "cannot delete a flushed state journal");

@@ -43,8 +43,6 @@ pub struct Edits {
 pub struct JoinEdit {
     /// The parts below this layer are gone.
     pub closed: bool,
-    /// There is no join below this layer, so closing it leaves nothing to remember.
-    pub is_new: bool,
     /// Encoded; absent if the join is closed now.
     pub join: Option<Box<[u8]>>,
     pub expires: Option<i64>,
@@ -74,7 +72,12 @@ impl Layer {
         Self { generation, ..Self::default() }
     }
 
-    pub fn apply(&mut self, operations: &[u8]) -> Stored<()> {
+    /// `may_be_below` is asked of a join's trigger and key. Closing any other leaves no trace.
+    pub fn apply(
+        &mut self,
+        operations: &[u8],
+        may_be_below: impl Fn(&str, &str) -> bool,
+    ) -> Stored<()> {
         let mut decoder = Decoder(operations);
         let mut current = None;
         while let Some(operation) = decoder.next()? {
@@ -97,7 +100,7 @@ impl Layer {
                         let holders = self.bodies.entry(body.to_owned()).or_default();
                         holders.push((trigger.to_string(), key.to_owned()));
                     }
-                    edits.apply(edit, &mut self.weight);
+                    edits.apply(edit, &mut self.weight, |key| may_be_below(trigger, key));
                 }
             }
         }
@@ -106,15 +109,14 @@ impl Layer {
 }
 
 impl Edits {
-    fn apply(&mut self, edit: Edit, weight: &mut usize) {
+    fn apply(&mut self, edit: Edit, weight: &mut usize, may_be_below: impl Fn(&str) -> bool) {
         match edit {
             Edit::Mark(digest, stamp) => {
                 if self.marks.insert(digest, stamp).is_none() {
                     *weight += MARK_WEIGHT;
                 }
             }
-            Edit::Join { key, expires, join, is_new } => self.edit_join(key, weight, |edit| {
-                edit.is_new |= is_new && edit.join.is_none() && !edit.closed;
+            Edit::Join { key, expires, join } => self.edit_join(key, weight, |edit| {
                 edit.join = Some(join.into());
                 edit.expires = expires;
             }),
@@ -127,7 +129,7 @@ impl Edits {
             Edit::CloseJoin { key } => {
                 let old = self.joins.remove(key);
                 *weight -= old.as_ref().map_or(0, |old| ENTRY_WEIGHT + key.len() + old.weight());
-                if !old.is_some_and(|old| old.is_new) {
+                if may_be_below(key) {
                     self.edit_join(key, weight, |edit| edit.closed = true);
                 }
             }

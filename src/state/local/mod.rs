@@ -12,7 +12,8 @@
 //!   So only the last record of the last journal can be torn, and that one was never confirmed.
 //! - A journal is deleted only after its layer is durable in redb. The next one exists by then, so
 //!   a database that has fallen back to an older commit shows as a missing journal.
-//! - Readers see a frozen layer leave and the snapshot that holds it arrive in one step.
+//! - Readers see a frozen layer leave and the snapshot that holds it arrive in one step, in which
+//!   its joins also enter the [filter of keys](join_keys).
 //!
 //! # Format
 //!
@@ -33,6 +34,7 @@
 mod backend;
 mod database;
 mod disk;
+mod join_keys;
 mod joins;
 mod journal;
 mod keeper;
@@ -59,6 +61,7 @@ use tokio::{sync::oneshot, task::spawn_blocking};
 use self::{
     database::{Check, Database, Snapshot},
     disk::{Disk, Stored, failure},
+    join_keys::KeyFilter,
     journal::Journal,
     keeper::{Keeper, Signal},
     runs::Secret,
@@ -112,6 +115,7 @@ impl Local {
             active,
             frozen: frozen.map(Arc::new),
             definitions: snapshot.definitions()?,
+            join_keys: KeyFilter::of(&snapshot.transaction)?,
             snapshot: Ok(Arc::new(snapshot)),
             stalled: None,
         }));

@@ -22,8 +22,6 @@ const JOIN: u8 = 5;
 const PART: u8 = 6;
 const CLOSE_JOIN: u8 = 7;
 const FORGET: u8 = 8;
-/// Stands for [`JOIN`] in memory only. Replay needs no such hint.
-const NEW_JOIN: u8 = 9;
 
 pub enum Operation<'a> {
     Define {
@@ -42,7 +40,6 @@ pub enum Edit<'a> {
         key: &'a str,
         expires: Option<i64>,
         join: &'a [u8],
-        is_new: bool,
     },
     /// `body` is the id in the part's manifest, or empty.
     Part {
@@ -76,23 +73,7 @@ fn likely_size(change: &Change) -> usize {
     }
 }
 
-/// A commit's operations.
-pub struct Encoded {
-    pub bytes: Vec<u8>,
-    /// Where the tags of the new joins are.
-    new_joins: Vec<usize>,
-}
-
-impl Encoded {
-    /// What the layer gets once the journal has the bytes.
-    pub fn with_hints(mut self) -> Vec<u8> {
-        self.new_joins.iter().for_each(|&at| self.bytes[at] = NEW_JOIN);
-        self.bytes
-    }
-}
-
-pub fn encode(changes: &[Change], secret: Secret) -> Encoded {
-    let mut new_joins = Vec::new();
+pub fn encode(changes: &[Change], secret: Secret) -> Vec<u8> {
     let size = 64 + changes.iter().map(likely_size).sum::<usize>();
     let mut out = Encoder { bytes: Vec::with_capacity(size), trigger: None };
     for change in changes {
@@ -110,9 +91,8 @@ pub fn encode(changes: &[Change], secret: Secret) -> Encoded {
                     out.bytes.put_u64_le(number);
                 }
             }
-            Change::Join { trigger, key, join, part, is_new } => {
+            Change::Join { trigger, key, join, part } => {
                 out.edit(trigger, JOIN);
-                new_joins.extend(is_new.then_some(out.bytes.len() - 1));
                 out.field(key);
                 out.bytes.push(join.expires.is_some().into());
                 out.bytes.put_i64_le(join.expires.unwrap_or(0));
@@ -132,7 +112,7 @@ pub fn encode(changes: &[Change], secret: Secret) -> Encoded {
             Change::Forget { trigger } => out.edit(trigger, FORGET),
         }
     }
-    Encoded { bytes: out.bytes, new_joins }
+    out.bytes
 }
 
 struct Encoder<'a> {
@@ -184,11 +164,10 @@ impl<'a> Decoder<'a> {
     fn edit(&mut self, tag: u8) -> Option<Edit<'a>> {
         Some(match tag {
             MARK => Edit::Mark(Digest(self.number()?, self.number()?), Stamp(self.number()?)),
-            JOIN | NEW_JOIN => Edit::Join {
+            JOIN => Edit::Join {
                 key: self.text()?,
                 expires: (self.0.try_get_u8().ok()? != 0).then_some(self.number()? as i64),
                 join: self.field()?,
-                is_new: tag == NEW_JOIN,
             },
             PART => Edit::Part {
                 key: self.text()?,
@@ -224,9 +203,9 @@ mod tests {
     #[test]
     fn fuzz_journal_operations() {
         crate::fuzzing::run("operations", 5000, 2 << 20, |bytes| {
-            let valid = Layer::new(1).apply(bytes).is_ok();
+            let valid = Layer::new(1).apply(bytes, |_, _| true).is_ok();
             // Commits are joined into one record, so none may depend on where it ends.
-            assert!(!valid || Layer::new(1).apply(&bytes.repeat(2)).is_ok());
+            assert!(!valid || Layer::new(1).apply(&bytes.repeat(2), |_, _| true).is_ok());
             valid
         });
     }

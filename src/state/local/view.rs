@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     iter,
+    ops::Bound,
     sync::Arc,
 };
 
@@ -12,7 +13,8 @@ use prost::Message as _;
 use super::{
     database::Snapshot,
     disk::{Stored, damaged, decode},
-    joins::{self, StoredJoins, StoredPart},
+    join_keys::KeyFilter,
+    joins::{self, Row, StoredJoins, StoredPart},
     layer::{Definitions, Edits, JoinEdit, Layer, NewPart},
     operation::kind_code,
     runs::{self, Digest},
@@ -29,6 +31,8 @@ pub struct View {
     pub snapshot: Result<Arc<Snapshot>>,
     /// A copy of those in redb, which stays readable while redb is not.
     pub definitions: Definitions<Bytes>,
+    /// Holds the key of every join in redb.
+    pub join_keys: KeyFilter,
     /// Why the keeper's last step failed.
     pub stalled: Option<Error>,
 }
@@ -38,6 +42,7 @@ impl View {
     pub fn advance(&mut self, snapshot: Snapshot) -> Option<Arc<Layer>> {
         let flushed = self.frozen.take_if(|layer| layer.generation <= snapshot.catalog.flushed);
         self.snapshot = Ok(Arc::new(snapshot));
+        flushed.iter().for_each(|layer| self.join_keys.add_layer(layer));
         for (key, value) in flushed.iter().flat_map(|layer| &layer.definitions) {
             match value {
                 Some(value) => self.definitions.insert(key.clone(), value.clone()),
@@ -45,6 +50,15 @@ impl View {
             };
         }
         flushed
+    }
+
+    /// Changes the active layer.
+    pub fn apply(&mut self, operations: &[u8]) -> Stored<()> {
+        self.active.apply(operations, |trigger, key| {
+            let frozen = self.frozen.as_ref().and_then(|layer| layer.triggers.get(trigger));
+            frozen.is_some_and(|edits| edits.joins.contains_key(key))
+                || self.join_keys.may_hold(trigger, key)
+        })
     }
 
     /// Newest first.
@@ -96,16 +110,16 @@ impl View {
         Ok(stamps.into_iter().map(|stamp| stamp?.mark(now)).collect())
     }
 
-    pub fn joins(&self, snapshot: &Snapshot, trigger: &str) -> Stored<Joins<'_>> {
+    pub fn joins<'a>(&'a self, snapshot: &Snapshot, trigger: &'a str) -> Stored<Joins<'a>> {
         let (edits, stored_counts) = self.edits(trigger);
         let stored =
             if stored_counts { StoredJoins::open(&snapshot.transaction, trigger)? } else { None };
-        Ok(Joins { edits, stored })
+        Ok(Joins { trigger, edits, stored_keys: &self.join_keys, stored })
     }
 
     /// As [`joins`](Self::joins), as if redb had none.
-    pub fn joins_in_layers(&self, trigger: &str) -> Joins<'_> {
-        Joins { edits: self.edits(trigger).0, stored: None }
+    pub fn joins_in_layers<'a>(&'a self, trigger: &'a str) -> Joins<'a> {
+        Joins { trigger, edits: self.edits(trigger).0, stored_keys: &self.join_keys, stored: None }
     }
 
     pub fn needs_body(&self, snapshot: &Snapshot, body: &str) -> Stored<bool> {
@@ -125,8 +139,10 @@ impl View {
 
 /// One trigger's joins.
 pub struct Joins<'a> {
+    trigger: &'a str,
     /// Newest first.
     edits: Vec<&'a Edits>,
+    stored_keys: &'a KeyFilter,
     stored: Option<StoredJoins>,
 }
 
@@ -139,9 +155,14 @@ impl<'a> Joins<'a> {
         self.edits_of(key).next().is_some()
     }
 
-    /// Whether redb has no part of it.
+    /// Whether redb is known to have nothing of it that counts.
     pub fn is_in_layers(&self, key: &str) -> bool {
-        self.edits_of(key).any(|edit| edit.is_new || edit.closed)
+        !self.stored_keys.may_hold(self.trigger, key) || self.edits_of(key).any(|edit| edit.closed)
+    }
+
+    fn stored_row(&self, key: &str) -> Stored<Option<Row>> {
+        let stored = self.stored.as_ref().filter(|_| !self.is_in_layers(key));
+        stored.map_or(Ok(None), |stored| stored.row(key))
     }
 
     /// The joins that are open by the word of a layer, and are `wanted`.
@@ -160,17 +181,15 @@ impl<'a> Joins<'a> {
     }
 
     pub fn get(&self, key: &str) -> Stored<Option<OpenJoin>> {
-        match (self.edits_of(key).next(), &self.stored) {
-            (Some(edit), _) => edit.join.as_deref().map(decode).transpose(),
-            (None, Some(stored)) => stored.row(key)?.map(|row| decode(&row.join)).transpose(),
-            (None, None) => Ok(None),
+        match self.edits_of(key).next() {
+            Some(edit) => edit.join.as_deref().map(decode).transpose(),
+            None => self.stored_row(key)?.map(|row| decode(&row.join)).transpose(),
         }
     }
 
     /// A join's parts in redb, and those in the layers.
     fn locate_parts(&self, key: &str) -> Stored<(Vec<StoredPart>, Vec<&'a NewPart>)> {
-        let stored = self.stored.as_ref().filter(|_| !self.is_in_layers(key));
-        let row = stored.map(|stored| stored.row(key)).transpose()?.flatten();
+        let row = self.stored_row(key)?;
         let (mut old, mut new) = (row.unwrap_or_default().parts, Vec::<&NewPart>::new());
         for edit in self.edits_of(key).rev() {
             old.retain(|part| !edit.hides(&part.source));
@@ -190,7 +209,7 @@ impl<'a> Joins<'a> {
     pub fn list(&self, after: &str, limit: usize) -> Stored<Vec<(String, OpenJoin)>> {
         let mut unedited = Vec::new();
         if let Some(stored) = &self.stored {
-            let keys = stored.keys_after(after)?;
+            let keys = stored.keys(Bound::Excluded(after))?;
             let keys = keys.filter(|key| !key.as_ref().is_ok_and(|key| self.is_edited(key)));
             unedited = keys.take(limit).collect::<Stored<_>>()?;
         }

@@ -8,9 +8,7 @@ use std::{
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
-use super::{
-    disk::failure, journal::Journal, keeper::Signal, layer::Layer, operation::Encoded, view::View,
-};
+use super::{disk::failure, journal::Journal, keeper::Signal, layer::Layer, view::View};
 use crate::error::{Error, Result};
 
 /// A group takes no further commit once it is this large.
@@ -19,7 +17,7 @@ const GROUP_BYTES: usize = 512 << 10;
 const JOURNAL_RATIO: u64 = 4;
 
 pub enum Request {
-    Commit { operations: Encoded, answer: oneshot::Sender<Result<()>> },
+    Commit { operations: Vec<u8>, answer: oneshot::Sender<Result<()>> },
     Stop,
 }
 
@@ -42,7 +40,7 @@ impl Writer {
                     stopping = true;
                     break;
                 };
-                size += operations.bytes.len();
+                size += operations.len();
                 commits.push(operations);
                 answers.push(answer);
                 if size >= GROUP_BYTES {
@@ -50,19 +48,18 @@ impl Writer {
                 }
             }
             if !commits.is_empty() {
-                let result = self.write(commits);
+                let result = self.write(&commits);
                 answers.into_iter().for_each(|answer| drop(answer.send(result.clone())));
             }
         }
         let _ = self.keeper.send(Signal::Stop);
     }
 
-    fn write(&mut self, commits: Vec<Encoded>) -> Result<()> {
+    fn write(&mut self, commits: &[Vec<u8>]) -> Result<()> {
         self.make_room()?;
-        self.journal.append(&commits.iter().map(|commit| &commit.bytes[..]).collect::<Vec<_>>())?;
+        self.journal.append(&commits.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
         let mut view = self.view.write();
-        let applied =
-            commits.into_iter().try_for_each(|commit| view.active.apply(&commit.with_hints()));
+        let applied = commits.iter().try_for_each(|commit| view.apply(commit));
         applied.map_err(|cause| failure("write the state", cause))
     }
 

@@ -80,7 +80,7 @@ impl Group {
                 let entry = mark.map(|mark| (mark == Mark::Completed, *expires));
                 self.marks.insert(sql::id(trigger, key), entry);
             }
-            Change::Join { trigger, key, join, part, .. } => {
+            Change::Join { trigger, key, join, part } => {
                 let change = self.joins.entry(sql::id(trigger, key)).or_default();
                 let key = key.clone().into_bytes();
                 change.row = Some((trigger.to_string(), key, join.expires, join.encode_to_vec()));

@@ -184,14 +184,7 @@ impl Clerk {
         let (trigger, key) = (self.name.clone(), guard.join_key.clone()?);
         if *ending == Ending::Stored {
             let part = Some(Box::new((&job.part).into()));
-            let join = guard.join.clone()?;
-            return Some(Change::Join {
-                trigger,
-                key,
-                is_new: join.sources.len() == 1,
-                join,
-                part,
-            });
+            return Some(Change::Join { trigger, key, join: guard.join.clone()?, part });
         }
         (!guard.parts.is_empty()).then_some(Change::CloseJoin { trigger, key })
     }
@@ -208,7 +201,6 @@ impl Clerk {
     }
 
     fn rewrite(&self, key: &str, join: OpenJoin) -> Change {
-        let (trigger, key) = (self.name.clone(), key.to_owned());
-        Change::Join { trigger, key, join, part: None, is_new: false }
+        Change::Join { trigger: self.name.clone(), key: key.to_owned(), join, part: None }
     }
 }

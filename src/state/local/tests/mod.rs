@@ -12,7 +12,7 @@ use crate::{
     disk::sim::SimDisk,
     message::time::now_millis,
     state::{
-        conformance::{LATER, conformance_tests, define, mark},
+        conformance::{LATER, close, conformance_tests, define, join, mark},
         model::{self, Model},
     },
     testing::seeded,
@@ -144,8 +144,7 @@ async fn follow(steps: Vec<Step>, layer_bytes: usize) {
     let mut model = Model::default();
     for step in steps {
         match step {
-            Step::Commit(mut changes) => {
-                model.mark_new(&mut changes);
+            Step::Commit(changes) => {
                 state.commit(&changes).await.unwrap();
                 model.apply(changes);
             }
@@ -188,6 +187,34 @@ async fn runs_are_merged_and_keep_every_entry() {
     .await;
     let marks = state.marks("t", (0..5000).map(|key| key.to_string()).collect(), 0).await.unwrap();
     assert!(marks.iter().enumerate().all(|(key, mark)| mark.is_some() == (key < 4000)));
+}
+
+#[tokio::test]
+async fn the_filter_of_keys_grows_with_the_joins_and_misses_none() {
+    let (home, mut state) = Home::with_store(TINY);
+    let keys = Vec::from_iter([String::new()].into_iter().chain((1..600).map(|n| n.to_string())));
+    for batch in keys.chunks(10) {
+        let both = batch.iter().flat_map(|key| ["t", "u"].map(|name| join(name, key, None, None)));
+        state.commit(&both.collect::<Vec<_>>()).await.unwrap();
+    }
+    for _ in 0..2 {
+        state.commit(&[]).await.unwrap();
+        until(&state, |view| is_flushed(view) && !view.join_keys.is_crowded()).await;
+        for trigger in ["t", "u"] {
+            assert!(state.joins(trigger, keys.clone()).await.unwrap().iter().all(Option::is_some));
+        }
+        let passing = keys.iter().filter(|key| state.view.read().join_keys.may_hold("v", key));
+        assert!(passing.count() < keys.len() / 10);
+        drop(state);
+        state = home.open(TINY);
+    }
+}
+
+#[tokio::test]
+async fn a_join_that_opens_and_closes_in_one_layer_leaves_no_trace() {
+    let (_home, state) = Home::with_store(LAYER_BYTES);
+    state.commit(&[join("t", "k", None, None), close("t", "k")]).await.unwrap();
+    assert_eq!(state.view.read().active.weight, 0);
 }
 
 #[tokio::test]
