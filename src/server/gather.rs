@@ -21,7 +21,7 @@ use crate::provider::remote::Socket;
 
 /// A larger write is not copied.
 const MOST_BYTES: usize = 64 << 10;
-/// After this long, a flush no longer waits for a thread that stays busy.
+/// A connection that keeps writing flushes after this long, although its thread stays busy.
 const LONGEST_WAIT: Duration = Duration::from_micros(300);
 /// A client that makes one call at a time gains nothing by waiting, so it is tried only now and then.
 const MOST_HURRIED: u8 = 15;

@@ -227,3 +227,22 @@ async fn written<T>(
         cause = live.lost() => Err(unconfirmed(cause)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Reason;
+
+    #[test]
+    fn each_joined_call_gets_the_results_of_its_own_messages() {
+        let (answers, told): (Vec<_>, Vec<_>) = (0..3).map(|_| oneshot::channel()).unzip();
+        let mut results = vec![Ok(()); 5];
+        results[3] = Err(Reason::LimitExceeded.because("too large"));
+        Callers([2, 2, 1].into_iter().zip(answers).collect()).tell(Error::batch(results));
+        let failed = |(mut told, count): (oneshot::Receiver<_>, _)| {
+            Vec::from_iter(Error::each(told.try_recv().unwrap(), count).iter().map(Result::is_err))
+        };
+        let failed: Vec<_> = told.into_iter().zip([2, 2, 1]).map(failed).collect();
+        assert_eq!(failed, [vec![false, false], vec![false, true], vec![false]]);
+    }
+}
