@@ -81,8 +81,13 @@ impl Client for Nats {
     }
 }
 
-/// Measures putting `body` into the object store, and then getting it.
-pub async fn object(nats: &Broker, body: &Body, chunk_kib: usize) -> Result<(Sample, Sample)> {
+/// Measures putting `body` into the object store, and then the last of so many `gets`.
+pub async fn object(
+    nats: &Broker,
+    body: &Body,
+    chunk_kib: usize,
+    gets: usize,
+) -> Result<(Sample, Sample)> {
     let config = object_store::Config { bucket: NAME.into(), ..Default::default() };
     let store = connect(&nats.url).await?.create_object_store(config).await?;
     let put = measure(&nats.process, body.amount(), async {
@@ -90,7 +95,7 @@ pub async fn object(nats: &Broker, body: &Body, chunk_kib: usize) -> Result<(Sam
         store.put(object, &mut body.reader()).await?;
         Ok(Vec::new())
     });
-    let get = measure(&nats.process, body.amount(), async {
+    let get = async || {
         let mut object = store.get(NAME).await?;
         let (mut buffer, mut sum) = (vec![0; CHUNK_BYTES as usize], Checksum::default());
         loop {
@@ -99,8 +104,12 @@ pub async fn object(nats: &Broker, body: &Body, chunk_kib: usize) -> Result<(Sam
                 length => sum.update(&buffer[..length]),
             }
         }
-    });
-    Ok((put.await?, get.await?))
+    };
+    let (put, mut got) = (put.await?, Sample::default());
+    for _ in 0..gets {
+        got = measure(&nats.process, body.amount(), get()).await?;
+    }
+    Ok((put, got))
 }
 
 async fn connect(url: &Url) -> Result<Context> {

@@ -26,6 +26,8 @@ pub const ROW: Row = Row {
 };
 
 pub const BODY_MIB: u64 = 4096;
+/// The last is timed. The first may find that the system has dropped the body from its cache.
+pub const READS: usize = 2;
 const RESUME_PERCENTS: [u64; 4] = [0, 25, 50, 90];
 /// All of them together stay below a consumer's limit of 100 deliveries.
 const RESUMES: usize = 15;
@@ -45,7 +47,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     drop(bare);
     for kib in CHUNKS_KIB {
         if let Some(nats) = Broker::start(Kind::Nats, options, figures).await? {
-            let (_, got) = object(&nats, &body, kib).await?;
+            let (_, got) = object(&nats, &body, kib, READS).await?;
             figures.record(&format!("{NATS} ({kib} KiB chunks)"), got);
         }
     }
@@ -56,9 +58,9 @@ async fn triggerd(options: &Options, body: &Body, figures: &mut Figures) -> Resu
     let server = Server::start(options).await?;
     server.measure_upload(body).await?;
     server.create_consumer(QUEUE, "").await?;
-    for (name, channel) in [(TUNED, server.channel.clone()), (STOCK, server.stock_channel().await?)]
-    {
-        let (sample, ack_id) = server.measure_download(body, channel).await?;
+    let (tuned, stock) = (server.channel.clone(), server.stock_channel().await?);
+    for (name, channel, reads) in [(TUNED, tuned, READS), (STOCK, stock, 1)] {
+        let (sample, ack_id) = server.measure_last_download(body, channel, reads).await?;
         figures.record(name, sample);
         server.release(ack_id).await?;
     }

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::{
     Row,
     broker::{self, LISTEN, MESSAGES},
-    download::BODY_MIB,
+    download::{BODY_MIB, READS},
 };
 use crate::{
     Options,
@@ -32,7 +32,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     figures.record(LOG, log(options).await?);
     let (body, server) = (Body::new(options.scaled(BODY_MIB)), Server::start(options).await?);
     server.measure_upload(&body).await?;
-    figures.record(STORED, server.take_upload(&body).await?);
+    figures.record(STORED, server.take_upload(&body, READS).await?);
     drop(server);
     figures.record(FILE, file(options, &body).await?);
     Ok(())
@@ -56,7 +56,7 @@ async fn file(options: &Options, body: &Body) -> Result<Sample> {
     write_file(&path, (0..body.chunks).map(|index| body.chunk(index)))?;
     let settings = "directory: {quiet_time: 0s, delete: true}";
     let connection = format!("{{url: 'file://{}', {settings}}}", dir.path().display());
-    let sample = Server::configured(options, &connection).await?.take_upload(body).await?;
+    let sample = Server::configured(options, &connection).await?.take_upload(body, READS).await?;
     ensure!(!path.exists(), "an acknowledged file stayed");
     Ok(sample)
 }

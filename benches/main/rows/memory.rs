@@ -36,7 +36,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     figures.record(IDLE, Sample::of(peak_mib(&server.process)?, "MiB"));
     let body = Body::new(options.scaled(10 * 1024));
     figures.record(UPLOAD, server.measure_upload(&body).await?.memory());
-    figures.record(DOWNLOAD, server.take_upload(&body).await?.memory());
+    figures.record(DOWNLOAD, server.take_upload(&body, 1).await?.memory());
     drop(server);
 
     let server = Server::start(options).await?;

@@ -34,7 +34,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     let server = Server::start(options).await?;
     warm_memory(body.amount());
     let sent = server.measure_upload(&body).await?;
-    server.take_upload(&body).await?;
+    server.take_upload(&body, 1).await?;
     figures.record(SEND, sent);
     drop(server);
     warm_memory(body.amount());
@@ -43,7 +43,7 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     for kib in CHUNKS_KIB {
         if let Some(nats) = Broker::start(Kind::Nats, options, figures).await? {
             warm_memory(body.amount());
-            let (put, _) = object(&nats, &body, kib).await?;
+            let (put, _) = object(&nats, &body, kib, 1).await?;
             figures.record(&format!("{NATS} ({kib} KiB chunks)"), put);
         }
     }

@@ -70,6 +70,19 @@ impl Server {
         Ok((sample.await?, ack_id))
     }
 
+    /// Reads the consumer's next message so many times.
+    pub async fn measure_last_download(
+        &self,
+        body: &Body,
+        over: Channel,
+        reads: usize,
+    ) -> Result<(Sample, String)> {
+        for _ in 1..reads {
+            self.release(self.measure_download(body, over.clone()).await?.1).await?;
+        }
+        self.measure_download(body, over).await
+    }
+
     /// How long a read that resumes at a chunk waits for it. The call is then broken off.
     pub async fn time_resume(&self, body: &Body, index: u64) -> Result<Duration> {
         // On a shared connection, the last call's chunks would be in the way.
@@ -99,9 +112,10 @@ impl Server {
     }
 
     /// Downloads, verifies and acknowledges what was uploaded.
-    pub async fn take_upload(&self, body: &Body) -> Result<Sample> {
+    pub async fn take_upload(&self, body: &Body, reads: usize) -> Result<Sample> {
         self.create_consumer(QUEUE, "").await?;
-        let (sample, ack_id) = self.measure_download(body, self.channel.clone()).await?;
+        let (sample, ack_id) =
+            self.measure_last_download(body, self.channel.clone(), reads).await?;
         self.close_stream(ack_id).await?;
         Ok(sample)
     }
