@@ -122,7 +122,10 @@ async fn damage_that_looks_like_a_torn_record_leaves_a_copy() {
 async fn a_bit_that_flips_under_a_running_database_is_never_served() {
     let disk = SimDisk::default();
     let state = open(&disk);
-    state.commit(&[join("t", "key", None, Some(part("s", "<a>", false)))]).await.unwrap();
+    // Opening caches the root of each table, so the parts must fill more than that.
+    for (key, body) in [("key", "<a>"), ("other", &"x".repeat(9000))] {
+        state.commit(&[join("t", key, None, Some(part("s", body, false)))]).await.unwrap();
+    }
     state.commit(&[]).await.unwrap();
     until(&state, is_flushed).await;
     drop(state);
