@@ -139,8 +139,7 @@ pub trait Subscription: Send + Sync + 'static {
     async fn wait(&self, count: usize) -> Result<()>;
 
     /// Takes what the broker has now, highest priority first and then in order. The answer is empty
-    /// only if no confirmed message is available. With [`AMPLE`] messages it may leave some credit
-    /// unspent although there are more. One call runs at a time.
+    /// only if no confirmed message is available. One call runs at a time.
     async fn fetch(&self, credit: Credit) -> Result<Vec<Received>>;
 
     /// Tells the broker that messages are reaching a client or service, so that their next

@@ -79,9 +79,6 @@ pub struct Credit {
     pub bytes: usize,
 }
 
-/// A fetch that has this many messages need not wait for the rest of its credit.
-pub const AMPLE: usize = 128;
-
 impl Credit {
     /// What is left after a message of this weight, if anything.
     pub fn after(self, weight: usize) -> Option<Self> {

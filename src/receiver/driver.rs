@@ -13,7 +13,7 @@ use crate::{
     backoff,
     error::{Error, Reason, Result},
     message::{Manifest, dead_letter::Cause, time},
-    provider::{AMPLE, Credit, Settlement, Subscription, selects},
+    provider::{Settlement, Subscription, selects},
 };
 
 const LAZY_ACKNOWLEDGEMENT: Duration = Duration::from_millis(50);
@@ -258,12 +258,7 @@ impl Session<'_> {
         let generation = shared.state.lock().generation;
         let fetched: Vec<_> = received.into_iter().map(|r| Held::new(r, generation)).collect();
         let bytes: usize = fetched.iter().map(|held| held.ticket.weight()).sum();
-        let left = Credit {
-            count: fetch.credit.count.saturating_sub(fetched.len()),
-            bytes: fetch.credit.bytes.saturating_sub(bytes),
-        };
-        let unspent = left.count > 0 && left.bytes > 0;
-        let is_ample = fetched.len() >= AMPLE;
+        let unspent = fetched.len() < fetch.credit.count && bytes < fetch.credit.bytes;
         self.drained = fetched.is_empty();
         let mut fetched = self.track(fetched).await;
         shared.change(|state| {
@@ -280,14 +275,11 @@ impl Session<'_> {
             if state.window.waiting() == 0 {
                 state.last_taken = Instant::now();
             }
-            // A small answer is proof enough, unless none of it can be delivered or a selector
+            // A short answer is proof enough, unless none of it can be delivered or a selector
             // thinned it out.
             let whole = shared.options.subscription.selector.is_none();
-            let drained = self.drained || (unspent && !is_ample && whole && !fetched.is_empty());
+            let drained = self.drained || (unspent && whole && !fetched.is_empty());
             let unwanted = state.window.handle_fetch(fetch, fetched, drained);
-            if unspent && is_ample {
-                state.window.handle_unfinished(fetch, left);
-            }
             state.settle_unseen(unwanted, Settlement::Return);
             if state.window.waiting() > 0 {
                 shared.options.taker.notify_one();

@@ -101,8 +101,6 @@ pub(super) struct Window {
     topping_up: bool,
     /// Released messages to fetch before any waiting one is given out, since they are older.
     released: usize,
-    /// The credit that the last fetch left, although the broker may have had more.
-    unfinished: Option<Credit>,
     probes_asked: u64,
     probes_answered: u64,
     /// Rises when a fetch under way must be given back.
@@ -123,7 +121,6 @@ impl Window {
             in_flight_bytes: 0,
             topping_up: false,
             released: 0,
-            unfinished: None,
             probes_asked: 0,
             probes_answered: 0,
             epoch: 0,
@@ -178,8 +175,6 @@ impl Window {
         } else if (awaited || ahead) && room > 0 {
             let most = if self.frugal { self.demand - self.waiting.len() } else { usize::MAX };
             Credit { count: self.count_and_threshold().0.min(most), bytes: room }
-        } else if room > 0 && !self.frugal {
-            self.unfinished.map(|left| Credit { bytes: left.bytes.min(room), ..left })?
         } else {
             return None;
         };
@@ -196,7 +191,6 @@ impl Window {
     /// Adds what a fetch brought; `drained` if the broker had no more. Returns the messages that
     /// must go back because the taker let go meanwhile.
     pub fn handle_fetch(&mut self, fetch: Fetch, fetched: Vec<Held>, drained: bool) -> Vec<Tag> {
-        self.unfinished = None;
         let tags = fetched.iter().map(|held| held.ticket.tag);
         if fetch.epoch != self.epoch {
             return tags.collect();
@@ -227,15 +221,6 @@ impl Window {
             self.released -= fetch.released.min(self.released);
         }
         Vec::new()
-    }
-
-    /// Notes that the fetch that was just handled did not wait to spend this much of its credit.
-    pub fn handle_unfinished(&mut self, fetch: Fetch, left: Credit) {
-        match fetch.released {
-            _ if fetch.epoch != self.epoch => {}
-            0 => self.unfinished = Some(left),
-            _ => self.released += left.count,
-        }
     }
 
     /// Asks whether the broker has more. See [`Self::is_drained_since`].
@@ -310,7 +295,7 @@ impl Window {
     pub fn set_paused(&mut self, paused: bool) {
         if paused && !self.paused {
             self.epoch += 1;
-            (self.released, self.unfinished) = (0, None);
+            self.released = 0;
         }
         self.paused = paused;
     }
@@ -319,7 +304,7 @@ impl Window {
     pub fn give_back(&mut self) -> Vec<Tag> {
         self.epoch += 1;
         self.topping_up = false;
-        (self.released, self.unfinished) = (0, None);
+        self.released = 0;
         self.waiting_bytes = 0;
         std::mem::take(&mut self.waiting).into_iter().map(|held| held.ticket.tag).collect()
     }
@@ -374,37 +359,6 @@ mod tests {
         assert_eq!(window.poll_fetch(PLENTY), None);
         take(&mut window, 1);
         assert_eq!(window.poll_fetch(PLENTY).unwrap().credit.count, 5);
-    }
-
-    #[test]
-    fn an_unfinished_fetch_goes_on_with_the_rest_of_its_count() {
-        let mut window = window(5, 0);
-        window.demand = 1;
-        let fetch = window.poll_fetch(PLENTY).unwrap();
-        window.handle_fetch(fetch, vec![held(0), held(1)], false);
-        window.handle_unfinished(fetch, Credit { count: 3, bytes: PLENTY });
-        let rest = window.poll_fetch(PLENTY).unwrap();
-        assert_eq!(rest.credit.count, 3);
-        window.handle_fetch(rest, vec![held(2)], true);
-        assert_eq!(window.poll_fetch(PLENTY), None);
-    }
-
-    #[test]
-    fn an_unfinished_fetch_still_waits_for_the_other_released_messages() {
-        let mut window = window(5, 0);
-        fill(&mut window);
-        let mut taken = take(&mut window, 2);
-        for held in &mut taken {
-            window.handle_settled(held.ticket);
-            held.delivery_count = 2;
-        }
-        window.handle_released(2);
-        let (second, fetch) = (taken.split_off(1), window.poll_fetch(PLENTY).unwrap());
-        window.handle_fetch(fetch, taken, false);
-        window.handle_unfinished(fetch, Credit { count: 1, bytes: PLENTY });
-        assert!(take(&mut window, 9).is_empty());
-        window.handle_fetch(window.poll_fetch(PLENTY).unwrap(), second, false);
-        assert!(take(&mut window, 9).iter().map(|held| held.ticket.tag).eq(0..5));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use super::{ledger::Seat, member::Member, topics};
 use crate::{
     error::{Confirmation, Result, quote},
     provider::{
-        AMPLE, Credit, Received, Settlement, Tag,
+        Credit, Received, Settlement, Tag,
         remote::{Reader, unavailable},
     },
 };
@@ -33,14 +33,14 @@ impl KafkaReader {
         Ok(reader)
     }
 
-    /// Takes until it has enough, which it tells, or all that is known of has been read.
+    /// Takes until the credit is spent, which it tells, or all that is known of has been read.
     async fn fill(&self, credit: &mut Credit, taken: &mut Vec<Received>) -> Result<bool> {
         let filling = self.member.until(self.seat, |books| {
             self.member.take(books, self.seat, credit, taken);
-            let enough = credit.count == 0 || credit.bytes == 0 || taken.len() >= AMPLE;
-            let done = enough || books.has_caught_up();
+            let spent = credit.count == 0 || credit.bytes == 0;
+            let done = spent || books.has_caught_up();
             books.partitions.values_mut().for_each(|share| share.seen |= done);
-            done.then_some(enough)
+            done.then_some(spent)
         });
         filling.await
     }

@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
 use lapin::{Channel, types::ShortString};
 use tokio::time::Instant;
 
@@ -90,16 +89,6 @@ impl Intake {
         let delivery = self.tap.next().await?;
         self.inbox.push(self.books.handle_delivery(delivery, self.tap.generation()));
         self.show();
-        Ok(())
-    }
-
-    /// Moves what has arrived to the inbox, until that holds `credit`.
-    pub fn top_up(&mut self, credit: Credit) -> Result<()> {
-        while !self.inbox.covers(credit)
-            && let Some(received) = self.receive().now_or_never()
-        {
-            received?;
-        }
         Ok(())
     }
 

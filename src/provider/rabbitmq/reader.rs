@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use lapin::types::ShortString;
 use tokio::time::{Instant, sleep_until};
 
@@ -15,7 +16,7 @@ use super::{
 use crate::{
     error::{Confirmation, Result},
     message::random_token,
-    provider::{AMPLE, Credit, Received, Settlement, SubscriptionSpec, Tag, remote::Reader},
+    provider::{Credit, Received, Settlement, SubscriptionSpec, Tag, remote::Reader},
 };
 
 /// A busy taker holds about three times its credit: what waits, what it works on, and what is on
@@ -87,16 +88,14 @@ impl QueueReader {
         topology::bind(&self.intake.tap.channel, &self.intake.tap.queue, exchange).await
     }
 
-    /// Acknowledgements wait meanwhile, and the broker works best on an even flow of them.
     async fn gather(&mut self, credit: Credit) -> Result<()> {
-        let least = Credit { count: credit.count.min(AMPLE), ..credit };
-        while !self.intake.inbox.covers(least) {
+        while !self.intake.inbox.covers(credit) {
             self.make_room(credit).await?;
-            if self.intake.fill(least).await? == Stop::Empty {
+            if self.intake.fill(credit).await? == Stop::Empty {
                 break;
             }
         }
-        self.intake.top_up(credit)
+        Ok(())
     }
 
     /// Looks over the arrivals while it is fresh, and tells whether it may have given some back.
@@ -153,7 +152,11 @@ impl Reader for QueueReader {
                     // Looking over them is not cancel-safe, and is left to a fetch.
                     return Ok(Vec::new());
                 }
-                self.intake.top_up(credit)?;
+                while !self.intake.inbox.covers(credit)
+                    && let Some(received) = self.intake.receive().now_or_never()
+                {
+                    received?;
+                }
                 return Ok(self.intake.inbox.take(credit));
             }
             tokio::select! {

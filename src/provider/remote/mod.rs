@@ -146,8 +146,7 @@ pub trait Reader: Send + 'static {
     async fn arrivals(&mut self) -> Result<Vec<Received>>;
 
     /// Takes what the broker has now, and so also what was given back before. It returns less than
-    /// `credit` only if there is no more, or if it has [`AMPLE`](super::AMPLE) messages and would have
-    /// to wait. What it returns beyond `credit` is kept for the next fetch.
+    /// `credit` only if there is no more; what it returns beyond that is kept for the next fetch.
     async fn fetch(&mut self, credit: Credit) -> Result<Vec<Received>>;
 
     /// Takes all credit back, and returns what was already on its way.
