@@ -1,6 +1,6 @@
 //! Deciding, from the history and the joins, what a new job needs.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{
     claims::term_of,
@@ -147,6 +147,7 @@ fn meet_join(job: &mut Job, open: Option<OpenJoin>, now: i64) -> bool {
     let source = &job.part.origin.source;
     let contender = (!setting.needs_all).then(|| job.part.contender());
     let arrival = setting.arrival(&open, source, contender.as_deref().unwrap_or_default());
+    job.feed.is_ahead.store(arrival == Arrival::Early, Relaxed);
     guard.if_new = match arrival {
         Arrival::Runs => Step::Run,
         Arrival::Early => Step::End(Ending::Stored),

@@ -4,7 +4,7 @@ use std::{
     mem,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -20,9 +20,6 @@ use crate::{
 /// How many jobs a concurrent trigger holds beyond its capacity, waiting for their group, a retry
 /// or a service, so that the others can go on. Its sources share them equally.
 const MAX_WAITING: usize = 1024;
-/// The most messages that a source of an AND join may make up for. After parts that got no
-/// partner it runs ahead by this many, so they must fit in the state's memory.
-const MAX_LAG: usize = 1024;
 
 /// One receiver. It lives on while a job from it is unsettled.
 pub struct Feed {
@@ -31,6 +28,8 @@ pub struct Feed {
     pub origin: Option<Arc<Origin>>,
     /// How many of the trigger's jobs came from it.
     pub(super) jobs: AtomicUsize,
+    /// Its latest part of an AND join had to wait for others.
+    pub(super) is_ahead: AtomicBool,
 }
 
 /// A feed that the trigger takes from.
@@ -41,8 +40,6 @@ pub struct Inlet {
     /// room, or they would starve it.
     missed_turn: bool,
     standing: Standing,
-    /// How many messages it has given, less those that it may no longer make up for.
-    given: usize,
 }
 
 /// Tickets gathered by feed, so that each broker hears of them at once.
@@ -168,8 +165,9 @@ impl Engine {
         let context = &self.clerk.context;
         let receiver = Receiver::start(context, options, self.plan.tuning, self.restraint());
         let demand = receiver.demand(0);
-        let feed = Arc::new(Feed { receiver, origin, jobs: AtomicUsize::new(0) });
-        Inlet { feed, demand, missed_turn: false, standing: Standing::default(), given: 0 }
+        let (jobs, is_ahead) = Default::default();
+        let feed = Arc::new(Feed { receiver, origin, jobs, is_ahead });
+        Inlet { feed, demand, missed_turn: false, standing: Standing::default() }
     }
 
     /// Sets aside the inlets that are to hold nothing, and lets go of the jobs that no longer have one.
@@ -255,13 +253,14 @@ impl Engine {
     /// Takes up to `room` messages from the sources that are behind, and counts them. A part that
     /// comes soon after its partner finds that in memory, and not in the database.
     fn catch_up(&mut self, room: usize, left: impl Fn(&Feed) -> usize) -> usize {
-        let lead = self.inlets.iter().map(|inlet| inlet.given).max().unwrap_or(0);
+        if !self.inlets.iter().any(|inlet| inlet.feed.is_ahead.load(Relaxed)) {
+            return 0;
+        }
         let mut taken = 0;
         for index in 0..self.inlets.len() {
-            let inlet = &mut self.inlets[index];
-            inlet.given = inlet.given.max(lead.saturating_sub(MAX_LAG));
-            let count = (lead - inlet.given).min(room - taken).min(left(&inlet.feed));
-            if count > 0 {
+            let feed = &self.inlets[index].feed;
+            let count = (room - taken).min(left(feed));
+            if count > 0 && !feed.is_ahead.load(Relaxed) {
                 taken += self.take_from(index, count);
             }
         }
@@ -273,7 +272,6 @@ impl Engine {
         let feed = self.inlets[index].feed.clone();
         let (taken, _) = feed.receiver.take(Ask { count, bytes: usize::MAX, keep: true });
         let count = taken.len();
-        self.inlets[index].given += count;
         for held in taken {
             self.next_job += 1;
             self.arrive(Job::new(self.next_job, held, &feed, &self.plan));
