@@ -132,6 +132,13 @@ async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Result<(
     };
     acknowledge_lazy(shared);
     shared.change(|state| state.give_back());
+    // Closing can take seconds without the broker, and no taker must go on meanwhile.
+    if let Err(cause) = &ended
+        && cause.reason().is_transient()
+        && !shared.stop.is_cancelled()
+    {
+        lose(shared, cause.clone());
+    }
     subscription.close().await;
     ended
 }

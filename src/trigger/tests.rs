@@ -48,6 +48,8 @@ struct Frail {
 struct FrailSubscription {
     inner: Arc<dyn Subscription>,
     lost: CancellationToken,
+    /// Closing waits while a test holds it.
+    closing: tokio::sync::Mutex<()>,
     /// How many messages the last extension named.
     extended: Mutex<usize>,
 }
@@ -86,8 +88,9 @@ impl Provider for Frail {
             return away();
         }
         let inner = self.inner.subscribe(spec).await?;
-        let (lost, extended) = Default::default();
-        Ok(self.latest.lock().insert(Arc::new(FrailSubscription { inner, lost, extended })).clone())
+        let (lost, closing, extended) = Default::default();
+        let subscription = Arc::new(FrailSubscription { inner, lost, closing, extended });
+        Ok(self.latest.lock().insert(subscription).clone())
     }
 
     async fn unsubscribe(&self, topic: &Destination, durable: &str) -> Result<()> {
@@ -136,6 +139,7 @@ impl Subscription for FrailSubscription {
     }
 
     async fn close(&self) {
+        drop(self.closing.lock().await);
         self.inner.close().await;
     }
 }
@@ -296,6 +300,20 @@ async fn a_lost_subscription_shows_its_cause_and_comes_back_in_order() {
         }
         until(async || rig.depth("in").await == 0).await;
     }
+}
+
+#[tokio::test]
+async fn a_loss_shows_while_its_subscription_is_still_closing() {
+    let rig = Rig::new(Trigger::default(), &["a"]).await;
+    let running = rig.next("a").await;
+    let subscription = rig.subscription();
+    let closing = subscription.closing.lock().await;
+    subscription.lost.cancel();
+    until(async || rig.status().cause.contains("the broker is away")).await;
+    drop(closing);
+    rig.answer(running, OutcomeKind::Success);
+    rig.run("a", OutcomeKind::Success).await;
+    until(async || rig.depth("in").await == 0).await;
 }
 
 #[tokio::test]
