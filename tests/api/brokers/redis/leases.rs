@@ -56,6 +56,22 @@ async fn what_is_given_back_comes_first_in_another_process_and_a_return_does_not
 
 #[tokio::test]
 #[ignore = "needs scripts/broker"]
+async fn a_renewal_gives_back_what_was_read_ahead() {
+    let rig = Rig::new().await;
+    let [one, other] = [(); 2].map(|()| rig.open(|settings| settings.lease = LONG_LEASE));
+    send(&one, "jobs", 0..4000).await.unwrap();
+    let (slow, heir) =
+        (Taker::new(&one, &spec("jobs")).await, Taker::new(&other, &spec("jobs")).await);
+    let taken = slow.take(1000).await;
+    slow.0.extend(tags(&taken)).await.unwrap();
+    let (read, ..): (usize, Value, Value, Value) = rig.ask("XPENDING jobs triggerd").await;
+    let next = heir.take(1).await;
+    assert!(numbers(&next)[0] < read, "the first taker kept all {read} entries");
+    assert_eq!(counts(&next), [1]);
+}
+
+#[tokio::test]
+#[ignore = "needs scripts/broker"]
 async fn a_give_back_wakes_blocked_readers_and_is_open_to_native_ones() {
     let rig = Rig::new().await;
     let provider = rig.open(|settings| settings.lease = LONG_LEASE);
