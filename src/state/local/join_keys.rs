@@ -13,6 +13,7 @@ use super::{
     disk::Stored,
     joins::{self, StoredJoins},
     layer::Layer,
+    runs::filter_place,
 };
 
 /// When the filter is crowded. About one absent key in two hundred then passes.
@@ -77,9 +78,7 @@ impl KeyFilter {
     }
 
     fn place(&self, trigger: &str, key: &str) -> (usize, u64) {
-        let hash = self.hasher.hash_one((trigger, key));
-        let bits = (0..5).fold(0, |bits, n| bits | 1 << ((hash >> (6 * n)) & 63));
-        ((hash >> 32) as usize % self.words.len(), bits)
+        filter_place(self.hasher.hash_one((trigger, key)), self.words.len())
     }
 }
 

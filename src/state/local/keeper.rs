@@ -26,7 +26,7 @@ use crate::{
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A merge needs spare space, so after a failure it leaves that to the flushes for a while.
-const MERGE_RETRY: Duration = Duration::from_secs(60);
+const UPKEEP_RETRY: Duration = Duration::from_secs(60);
 /// Bounds the effect of a wall clock that is set forward.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
@@ -44,7 +44,8 @@ pub struct Keeper {
     view: Arc<RwLock<View>>,
     progressed: mpsc::SyncSender<()>,
     merge: Option<Merge>,
-    merge_after: Instant,
+    /// No merge or survey begins before.
+    upkeep_after: Instant,
     survey: Option<Survey>,
 }
 
@@ -55,8 +56,8 @@ impl Keeper {
         view: Arc<RwLock<View>>,
         progressed: mpsc::SyncSender<()>,
     ) -> Self {
-        let (database, merge_after) = (Some(database), Instant::now());
-        Self { disk, database, view, progressed, merge: None, merge_after, survey: None }
+        let (database, upkeep_after) = (Some(database), Instant::now());
+        Self { disk, database, view, progressed, merge: None, upkeep_after, survey: None }
     }
 
     pub fn run(mut self, signals: &mpsc::Receiver<Signal>) {
@@ -65,7 +66,7 @@ impl Keeper {
                 if self.view.write().stalled.replace(error.clone()).is_none() {
                     tracing::error!(%error, "the state store is stalled");
                 }
-                self.merge_after = Instant::now() + MERGE_RETRY;
+                self.upkeep_after = Instant::now() + UPKEEP_RETRY;
                 self.reopen();
                 RETRY
             });
@@ -97,12 +98,12 @@ impl Keeper {
         let now = now_millis();
         let catalog = &snapshot.catalog;
         self.merge.take_if(|merge| !merge.applies_to(catalog));
-        let merge_pause = self.merge_after.saturating_duration_since(Instant::now());
-        if merge_pause.is_zero() && self.view.read().join_keys.is_crowded() {
+        let upkeep_pause = self.upkeep_after.saturating_duration_since(Instant::now());
+        if upkeep_pause.is_zero() && self.view.read().join_keys.is_crowded() {
             self.survey(&snapshot).map_err(|cause| failure("read the state", cause))?;
             return Ok(Duration::ZERO);
         }
-        if self.merge.is_none() && merge_pause.is_zero() {
+        if self.merge.is_none() && upkeep_pause.is_zero() {
             self.merge = Merge::plan(catalog, now);
         }
         let building = self.merge.as_ref().and_then(Merge::output);
@@ -122,7 +123,7 @@ impl Keeper {
         self.view.write().stalled = None;
         let expiry =
             runs::next_expiry(catalog, now).map(|at| Duration::from_millis(at.abs_diff(now)));
-        let pauses = expiry.into_iter().chain(Some(merge_pause).filter(|pause| !pause.is_zero()));
+        let pauses = expiry.into_iter().chain(Some(upkeep_pause).filter(|pause| !pause.is_zero()));
         Ok(pauses.fold(LONGEST_SLEEP, Duration::min))
     }
 

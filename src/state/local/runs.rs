@@ -53,9 +53,15 @@ pub struct Digest(pub u64, pub u64);
 impl Digest {
     /// Which word of its block's filter holds this digest, and in which bits.
     fn filter_bits(self) -> (usize, u64) {
-        let bits = (0..5).fold(0, |bits, n| bits | 1 << ((self.1 >> (6 * n)) & 63));
-        ((self.1 >> 32) as usize % FILTER_WORDS, bits)
+        filter_place(self.1, FILTER_WORDS)
     }
+}
+
+/// Which of a Bloom filter's `words` holds this hash, and in which five bits. History's filters are
+/// stored, so it must not change.
+pub fn filter_place(hash: u64, words: usize) -> (usize, u64) {
+    let bits = (0..5).fold(0, |bits, n| bits | 1 << ((hash >> (6 * n)) & 63));
+    ((hash >> 32) as usize % words, bits)
 }
 
 /// An expiry time above one bit for the mark. A removed entry is one that expired in 1970.
