@@ -15,7 +15,9 @@ use futures_util::Stream;
 use parking_lot::Mutex;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::{BLOCK_BYTES, Bodies, BodyHold, Extent, Key, manifest, reader::MAX_CHUNK_BYTES};
+use super::{
+    BLOCK_BYTES, Bodies, BodyHold, Extent, Key, manifest, pace::Pace, reader::MAX_CHUNK_BYTES,
+};
 use crate::{
     budget::Charge,
     error::{Error, Reason, Result},
@@ -24,7 +26,6 @@ use crate::{
 
 /// Stands where a manifest has its store's identity.
 const IN_PLACE: &str = "in place";
-const READ_AHEAD: usize = 4;
 
 /// A body that does not change.
 pub trait Original: Send + Sync + 'static {
@@ -155,7 +156,7 @@ impl InPlace {
     fn read_ahead(&mut self, charge: &mut Charge) {
         let mut start = self.reads.back().map_or(self.done.size, |(end, _)| *end);
         charge.set((start - self.done.size) as usize);
-        while start < self.size && self.reads.len() < READ_AHEAD {
+        while start < self.size && self.reads.len() < Pace::LOCAL.read_ahead {
             let allowed = charge.allowance().min(MAX_CHUNK_BYTES) as u64;
             if allowed < BLOCK_BYTES && !self.reads.is_empty() {
                 break;

@@ -15,7 +15,7 @@ pub mod sim;
 
 use std::{io, ops::Range, sync::Arc};
 
-pub use self::real::Directory;
+pub use self::real::{Directory, read_up_to};
 
 /// The folder for copies of bytes that were durable and are no longer intact.
 pub const DAMAGED: &str = "damaged";

@@ -15,6 +15,17 @@ use rustix::buffer::spare_capacity;
 
 use super::{Disk, File, Space};
 
+/// `length` bytes, or fewer where the file ends. It spares filling a buffer with zeros first.
+pub fn read_up_to(file: &fs::File, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(length as usize);
+    while let done = bytes.len() as u64
+        && done < length
+        && rustix::io::pread(file, spare_capacity(&mut bytes), offset + done)? > 0
+    {}
+    bytes.truncate(length as usize);
+    Ok(bytes)
+}
+
 pub struct Directory(PathBuf);
 
 impl Directory {
@@ -89,17 +100,12 @@ impl File for fs::File {
         self.read_exact_at(buffer, offset)
     }
 
-    /// Spares filling the buffer with zeros first.
     fn read_range(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        let length = (range.end - range.start) as usize;
-        let mut bytes = Vec::with_capacity(length);
-        while bytes.len() < length {
-            let offset = range.start + bytes.len() as u64;
-            if rustix::io::pread(self, spare_capacity(&mut bytes), offset)? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
+        let length = range.end - range.start;
+        let bytes = read_up_to(self, range.start, length)?;
+        if (bytes.len() as u64) < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        bytes.truncate(length);
         Ok(bytes)
     }
 

@@ -14,9 +14,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use rustix::{
-    buffer::spare_capacity,
     fs::{self, AtFlags, FileType, Mode, OFlags, Stat},
     io::Errno,
 };
@@ -140,17 +138,6 @@ impl Dir {
 
 fn regular(stat: &Stat) -> Option<Stamp> {
     (FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile).then(|| stat.into())
-}
-
-/// `length` bytes, or fewer where the file ends.
-pub fn read_at(file: &File, offset: u64, length: u64) -> io::Result<Bytes> {
-    let mut data = Vec::with_capacity(length as usize);
-    while let done = data.len() as u64
-        && done < length
-        && rustix::io::pread(file, spare_capacity(&mut data), offset + done)? > 0
-    {}
-    data.truncate(length as usize);
-    Ok(data.into())
 }
 
 pub fn failure(action: &str, path: &Path, cause: &io::Error) -> Error {

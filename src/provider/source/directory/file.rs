@@ -15,9 +15,10 @@ use bytes::Bytes;
 use super::folder::Folder;
 use crate::{
     body::{Key, Original},
+    disk::read_up_to,
     error::{Error, Reason, Result},
     message::{MAX_INLINE_BODY, Manifest, Message, Value, time},
-    provider::source::files::{Dir, Stamp, read_at},
+    provider::source::files::{Dir, Stamp},
 };
 
 /// A file too large for a message, read where it lies. It holds nothing open between reads.
@@ -61,10 +62,10 @@ pub fn message(dir: &Dir, name: &OsStr, stamp: Stamp) -> io::Result<Option<Messa
 /// `None` if the file is no longer this version.
 fn read(file: &File, stamp: Stamp, range: Range<u64>) -> io::Result<Option<Bytes>> {
     let length = range.end - range.start;
-    let data = read_at(file, range.start, length)?;
+    let data = read_up_to(file, range.start, length)?;
     match Stamp::of(file)? == stamp {
         true if data.len() as u64 != length => Err(io::ErrorKind::UnexpectedEof.into()),
-        unchanged => Ok(unchanged.then_some(data)),
+        unchanged => Ok(unchanged.then(|| data.into())),
     }
 }
 

@@ -25,9 +25,10 @@ use rustix::{
 };
 
 use crate::{
+    disk::read_up_to,
     error::{Reason, Result},
     message::random_token,
-    provider::source::files::{Dir, Stamp, failure, read_at},
+    provider::source::files::{Dir, Stamp, failure},
 };
 
 const PRIVATE: &str = ".triggerd";
@@ -101,7 +102,7 @@ impl Folder {
 
     fn recover(&self) -> io::Result<()> {
         let list = self.leaving.lock();
-        let listed = read_at(&list, 0, Stamp::of(&*list)?.size)?;
+        let listed = read_up_to(&list, 0, Stamp::of(&*list)?.size)?;
         for name in self.private.names()?.into_iter().filter(|name| name != LEAVING) {
             let found = self.private.stamp(&name)?.map(version);
             self.move_on(&name, found.is_some_and(|found| listed.as_chunks().0.contains(&found)))?;

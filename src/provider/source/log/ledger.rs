@@ -6,9 +6,7 @@ use parking_lot::Mutex;
 use prost::Message as _;
 
 use crate::{
-    error::Result,
-    message::Destination,
-    provider::source::{checkpoint::Checkpoint, files::read_at},
+    disk::read_up_to, error::Result, message::Destination, provider::source::checkpoint::Checkpoint,
 };
 
 /// Names a file for as long as it is followed, whatever it is called. Later files have higher ones.
@@ -83,7 +81,7 @@ impl Proof {
 
     /// Of as much of `range` as the file has.
     pub fn take(file: &File, range: Range<u64>) -> io::Result<Self> {
-        Ok(Self::new(range.start, &read_at(file, range.start, range.end - range.start)?))
+        Ok(Self::new(range.start, &read_up_to(file, range.start, range.end - range.start)?))
     }
 
     pub fn holds(&self, file: &File) -> io::Result<bool> {

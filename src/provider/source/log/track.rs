@@ -14,12 +14,13 @@ use rustix::{fs::SeekFrom, io::Errno};
 
 use super::ledger::{Identity, Mark, Proof, Receipt, Serial};
 use crate::{
+    disk::read_up_to,
     message::time,
     provider::{
         Credit,
         source::{
             Item,
-            files::{Stamp, read_at},
+            files::Stamp,
             framing::{Frame, Lines},
         },
     },
@@ -81,7 +82,7 @@ impl Identity {
 /// A writer that does not append goes on at its old offset after a truncation, and leaves zeros
 /// before that.
 fn first_written(file: &File, stamp: Stamp) -> io::Result<u64> {
-    if read_at(file, 0, LEAST_GAP.len() as u64)? != LEAST_GAP[..] {
+    if read_up_to(file, 0, LEAST_GAP.len() as u64)? != LEAST_GAP[..] {
         return Ok(0);
     }
     let mut offset = match rustix::fs::seek(file, SeekFrom::Data(0)) {
@@ -89,7 +90,7 @@ fn first_written(file: &File, stamp: Stamp) -> io::Result<u64> {
         found => found?,
     };
     loop {
-        let block = read_at(file, offset, BLOCK_BYTES)?;
+        let block = read_up_to(file, offset, BLOCK_BYTES)?;
         let zeros = block.iter().take_while(|&&byte| byte == 0).count() as u64;
         offset += zeros;
         if zeros < BLOCK_BYTES {
