@@ -31,7 +31,7 @@ pub const ROW: Row = Row {
 const BROKERS: [Contest; 2] = [
     Contest {
         kind: Kind::Rabbitmq,
-        messages: 40_000,
+        messages: 100_000,
         dapr_messages: 20_000,
         settings: &[
             Settings { senders: 200, receiver: Batches, gogc: 400 },

@@ -1,5 +1,7 @@
 //! Each real broker through triggerd, against the same client library used directly.
 
+use std::mem;
+
 use anyhow::{Result, ensure};
 
 use super::Row;
@@ -23,12 +25,14 @@ pub const ROW: Row = Row {
 
 /// With as many messages as take two cores a few seconds.
 const BROKERS: [(Kind, u64); 5] = [
-    (Kind::Artemis, 80_000),
-    (Kind::Rabbitmq, 50_000),
+    (Kind::Artemis, 200_000),
+    (Kind::Rabbitmq, 100_000),
     (Kind::Nats, 200_000),
     (Kind::Kafka, 700_000),
     (Kind::Redis, 300_000),
 ];
+/// After one, Artemis's JIT compiler still takes a third of the CPU.
+const JVM_WARM_UPS: usize = 2;
 const WORKS: [&str; 2] = ["send", "receive"];
 
 #[derive(Clone, Copy)]
@@ -79,18 +83,19 @@ async fn repeat(options: &Options, figures: &mut Figures) -> Result<()> {
     for (kind, messages) in BROKERS {
         let count = options.scaled(messages);
         // A JVM takes too long to start and warm up for each side to have its own.
-        let (sharing, warm_up) = if kind.runs_on_jvm() { (2, true) } else { (1, false) };
+        let (sharing, warm_ups) = if kind.runs_on_jvm() { (2, JVM_WARM_UPS) } else { (1, 0) };
         for sides in sides.chunks(sharing) {
             let Some(broker) = Broker::start(kind, options, figures).await? else { continue };
             let mut fail = |side: Side, error| {
                 failures.push(format!("{kind}, {}: {error:#}", side.name()));
             };
-            let mut ready = Vec::new();
-            for &side in sides {
-                if warm_up && let Err(error) = side.run(options, &broker, "warm", count).await {
-                    fail(side, error);
-                } else {
-                    ready.push(side);
+            let mut ready = sides.to_vec();
+            for round in 0..warm_ups {
+                for side in mem::take(&mut ready) {
+                    match side.run(options, &broker, &format!("warm{round}"), count).await {
+                        Ok(_) => ready.push(side),
+                        Err(error) => fail(side, error),
+                    }
                 }
             }
             for side in ready {
