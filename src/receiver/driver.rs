@@ -31,7 +31,7 @@ pub(super) async fn run(shared: Arc<Shared>, replaced: Vec<Arc<Shared>>) {
 
 /// Lets it fetch once nothing that it fetches can overtake what the replaced receivers give back.
 async fn follow(shared: &Shared, replaced: Vec<Arc<Shared>>) -> Infallible {
-    let detached = |state: &mut State| matches!(state.link, Some(Err(_))).then_some(());
+    let detached = |state: &mut State| state.is_detached().then_some(());
     for old in replaced {
         tokio::select! {
             () = old.wait_for(detached), if !shared.options.serial => {}
@@ -137,9 +137,11 @@ async fn serve(shared: &Shared, subscription: Arc<dyn Subscription>) -> Result<(
         && cause.reason().is_transient()
         && !shared.stop.is_cancelled()
     {
+        shared.state.lock().closing = true;
         lose(shared, cause.clone());
     }
     subscription.close().await;
+    shared.state.lock().closing = false;
     ended
 }
 

@@ -41,6 +41,8 @@ pub(super) struct State {
     pub charge: Charge,
     /// `None` during a first attempt to subscribe, and while it disconnects on purpose.
     pub link: Option<Result<Arc<dyn Subscription>>>,
+    /// Its subscription has failed, and may still be giving messages back.
+    pub closing: bool,
     pub generation: u32,
     pub restraints: Restraints,
     /// It waits for the receivers that it replaces.
@@ -80,6 +82,7 @@ impl Shared {
             window: Window::new(tuning.prefetch),
             charge: context.budget.charge(),
             link: None,
+            closing: false,
             generation: 0,
             restraints: Restraints::default(),
             following: false,
@@ -148,9 +151,9 @@ impl Shared {
 
     /// Waits until it has tried to connect, or has disconnected if it should. Cancel-safe.
     pub async fn settled_down(&self) {
-        let reached = |state: &mut State| match state.link.as_ref()? {
-            Ok(_) if state.restraints.disconnect() => None,
-            _ => Some(()),
+        let reached = |state: &mut State| match state.restraints.disconnect() {
+            true => state.is_detached().then_some(()),
+            false => state.link.is_some().then_some(()),
         };
         self.wait_for(reached).await;
     }
@@ -273,6 +276,11 @@ impl State {
         if let (Some(Ok(subscription)), false) = (&self.link, tags.is_empty()) {
             drop(subscription.settle(tags, settlement));
         }
+    }
+
+    /// Whether the broker has all its messages back, as far as it can be told.
+    pub fn is_detached(&self) -> bool {
+        matches!(self.link, Some(Err(_))) && !self.closing
     }
 
     pub fn handle_loss(&mut self, cause: Error) {

@@ -1,6 +1,7 @@
 //! Triggers on a broker with the faults and limits that the embedded one lacks.
 
 use std::{
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -27,10 +28,11 @@ use crate::{
     message::{Destination, Message},
     producer::Producer,
     proto::{
-        DuplicateDetection, Invocation, InvocationKind, Outcome, OutcomeKind, Resolution, Retry,
-        RoutingRule, Source, Trigger, TriggerStatus,
+        DuplicateDetection, Invocation, InvocationKind, Outcome, OutcomeKind, ReceiverState,
+        Resolution, Retry, RoutingRule, SetReceiverStateRequest, Source, Trigger, TriggerStatus,
     },
     provider::{embedded::Embedded, *},
+    receiver::Receivers,
     state::Local,
 };
 
@@ -147,6 +149,7 @@ impl Subscription for FrailSubscription {
 struct Rig {
     broker: Arc<Frail>,
     triggers: Arc<Triggers>,
+    receivers: Receivers,
     worker: Attachment,
     _dir: TempDir,
 }
@@ -163,9 +166,10 @@ impl Rig {
         let connection = Connection::new(DEFAULT_CONNECTION, broker.clone());
         let budget = Budget::new(DEFAULT_BUDGET);
         let state = Arc::new(Local::open(&dir.path().join("state")).unwrap());
+        let receivers = Receivers::load(state.clone()).await.unwrap();
         let context = Context {
             connections: Connections::new([connection]),
-            receivers: crate::receiver::Receivers::load(state.clone()).await.unwrap(),
+            receivers: receivers.clone(),
             state,
             shared: None,
             producer: Producer::new(budget.clone()),
@@ -182,7 +186,7 @@ impl Rig {
         };
         triggers.create(&Caller::unlimited(), trigger, false, false).await.unwrap();
         let worker = triggers.services().attach(vec!["s".into(), "resolver".into()], 9);
-        Self { broker, triggers, worker, _dir: dir }
+        Self { broker, triggers, receivers, worker, _dir: dir }
     }
 
     /// The next invocation, which must be for the message `id`.
@@ -314,6 +318,22 @@ async fn a_loss_shows_while_its_subscription_is_still_closing() {
     rig.answer(running, OutcomeKind::Success);
     rig.run("a", OutcomeKind::Success).await;
     until(async || rig.depth("in").await == 0).await;
+}
+
+#[tokio::test]
+async fn a_receiver_is_not_disabled_before_its_lost_subscription_has_closed() {
+    let rig = Rig::new(Trigger::default(), &["a"]).await;
+    rig.next("a").await;
+    let subscription = rig.subscription();
+    let closing = subscription.closing.lock().await;
+    subscription.lost.cancel();
+    until(async || rig.status().cause.contains("the broker is away")).await;
+    let name = rig.receivers.list("", "").next().unwrap().name;
+    let state = ReceiverState::Disabled.into();
+    let mut disabling = pin!(rig.receivers.set(SetReceiverStateRequest { name, state }));
+    assert!(timeout(Duration::from_millis(200), &mut disabling).await.is_err());
+    drop(closing);
+    assert_eq!(disabling.await.unwrap().status.unwrap().state, state);
 }
 
 #[tokio::test]
