@@ -63,14 +63,15 @@ impl Context {
         })
     }
 
-    /// Commits whenever somebody waits for it, until the member ends.
+    /// Commits whenever something has changed or somebody waits, until the member ends.
     pub fn keep_committing(&self, consumer: &GroupConsumer) {
         loop {
             let mut books = self.member.books.lock();
             if books.end.is_some() {
                 return;
             }
-            if books.waiters.is_empty() {
+            let changed = books.partitions.values().any(|share| share.ledger.is_uncommitted());
+            if books.waiters.is_empty() && !changed {
                 self.member.wake_committer.wait(&mut books);
             }
             drop(books);

@@ -84,6 +84,10 @@ impl Ledger {
         std::mem::take(&mut self.astray).then_some(self.cursor)
     }
 
+    pub fn is_uncommitted(&self) -> bool {
+        self.uncommitted
+    }
+
     /// The offset and metadata to commit, if they have changed.
     pub fn take_commit(&mut self) -> Option<(i64, String)> {
         std::mem::take(&mut self.uncommitted)
