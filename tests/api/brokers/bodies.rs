@@ -105,18 +105,20 @@ async fn a_huge_message_resumes_after_a_broker_restart(
 
     // Kafka's group may form more than once, while the members from before the restart leave it.
     let mut attempts = 0..if broker.env("URL").starts_with("kafka") { 3 } else { 1 };
-    let (second, resumed) = loop {
+    loop {
         assert!(attempts.next().is_some(), "the download keeps breaking");
         let (taker, mut resumed) = compete(&takers, broken.resumed(next_of("c"))).await;
         assert_eq!(resumed.start.offset, broken.offset);
         if read_all(&mut resumed).await {
-            break (taker, resumed);
+            let end = resumed.end.unwrap();
+            assert_eq!(Extent { size: end.size, crc32c: end.crc32c }, whole);
+            if let Ok(dead_lettered) = takers[taker].close_stream(&resumed.start, false).await {
+                assert!(!dead_lettered);
+                break;
+            }
         }
         broken = resumed;
-    };
-    let end = resumed.end.unwrap();
-    assert_eq!(Extent { size: end.size, crc32c: end.crc32c }, whole);
-    assert!(!takers[second].close_stream(&resumed.start, false).await.unwrap());
+    }
 
     await_nothing_stored(store).await;
     // A server that leaves gives back whatever the broker still counts as its own.

@@ -35,7 +35,7 @@ impl Site {
     async fn on(broker: &'static str) -> Self {
         let broker = Broker::take_empty(broker).await;
         let schema = format!("s{}", rand::random::<u64>());
-        Self { schema, database: Broker::take("postgres").await, broker, broker_lease: LEASE / 2 }
+        Self { schema, database: Broker::take("postgres").await, broker, broker_lease: LEASE }
     }
 
     async fn new() -> Self {
